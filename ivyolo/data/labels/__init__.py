@@ -1,0 +1,1 @@
+"""Parsing label files. Finding them is the job of :mod:`ivyolo.data.layouts`."""

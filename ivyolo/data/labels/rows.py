@@ -1,0 +1,50 @@
+"""Rows of fields in a text file, however they are separated."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ivyolo.errors import InputError
+
+
+def rows_of(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and fields, less blank lines and ``#`` comments.
+
+    Fields are parted by spaces, tabs, semicolons or commas. Where anything else parts them, a
+    comma inside a field is a decimal comma.
+    """
+    plain = not any(mark in text for mark in ',;"')
+    for number, line in enumerate(text.splitlines(), 1):
+        fields = line.split() if plain else _untidy_fields(line)
+        if fields and fields[0][0] != "#":
+            yield number, fields
+
+
+def _untidy_fields(line: str) -> list[str]:
+    fields = [field.strip(",") for field in line.replace(";", " ").split()]
+    if len(fields) == 1:
+        fields = fields[0].split(",")
+    fields = [field.strip('"') for field in fields]
+    return [f.replace(",", ".") if f[-1].isdigit() else f for f in fields if f]
+
+
+def numbers(
+    fields: Sequence[str | None], path: object, place: int, unit: str = "line"
+) -> list[float]:
+    try:
+        values = list(map(float, fields))  # type: ignore[arg-type]
+        if math.isfinite(sum(values)):
+            return values
+    except (TypeError, ValueError):
+        pass
+    wrong = next((field for field in fields if not is_number(field)), fields[0])
+    cause = (
+        "a number is missing" if wrong is None else f"{str(wrong)[:40]!r} is not a finite number"
+    )
+    raise InputError(f"{path}, {unit} {place}: {cause}")
+
+
+def is_number(field: str | None) -> bool:
+    try:
+        return math.isfinite(float(field))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return False

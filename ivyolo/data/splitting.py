@@ -1,0 +1,37 @@
+"""Holding out frames where a data set has no validation split.
+
+Neighbouring frames of a video are nearly one picture, so a random split would inflate every score.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+FEWEST_TO_SPLIT = 10
+_HELD_OUT_OF = 5  # one in this many
+_LONGEST_BLOCK = 100
+
+
+def hold_out(names: Sequence[str]) -> tuple[list[bool], str]:
+    """Which of the frames, given in order, are for validation, and how they were chosen.
+
+    Whole sequences are held out where names show them and they come to about a fifth. A sequence
+    is what precedes a name's last number. Otherwise every fifth block of neighbours is.
+    """
+    sequences = [re.sub(r"[0-9]+[^0-9/]*$", "", name.casefold()) for name in names]
+    lengths = Counter(sequences)
+    wanted, chosen, total, seen = len(names) / _HELD_OUT_OF, set(), 0, 0
+    if 2 <= len(lengths) <= len(names) / 2:
+        for sequence, length in lengths.items():
+            seen += length
+            behind = total + length / 2 <= seen / _HELD_OUT_OF or (
+                not chosen and seen == len(names)
+            )
+            if behind:
+                chosen.add(sequence)
+                total += length
+        if wanted / 2 <= total <= wanted * 2.5:
+            return [s in chosen for s in sequences], f"{len(chosen)} of {len(lengths)} sequences"
+    block = max(1, min(_LONGEST_BLOCK, len(names) // _HELD_OUT_OF))
+    held = [index // block % _HELD_OUT_OF == _HELD_OUT_OF - 1 for index in range(len(names))]
+    return held, f"every fifth block of {block} neighbouring frames"

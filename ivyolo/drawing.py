@@ -1,0 +1,75 @@
+"""Pictures of boxes on images."""
+
+import colorsys
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+
+from ivyolo.structures import Detections
+
+_FONT = cv2.FONT_HERSHEY_SIMPLEX
+_GREY = (160, 160, 160)
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    hue = (0.33 + label * 0.618034) % 1
+    return _GREY if label < 0 else tuple(round(255 * c) for c in colorsys.hsv_to_rgb(hue, 0.7, 1))
+
+
+def draw(image: np.ndarray, found: Detections) -> np.ndarray:
+    """An RGB copy of an 8-bit image with the boxes on it.
+
+    A NaN score is not printed, and a label of -1 gives a grey box with no name.
+    """
+    picture = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if image.ndim == 2 else image.copy()
+    zoom = max(1.0, max(picture.shape[:2]) / 640)
+    thickness, size = round(zoom), 0.4 * zoom
+    outlines = found.corners.nan_to_num().clamp(-1e5, 1e5).round().to(torch.int32).numpy()
+    rows = list(zip(outlines, found.labels.tolist(), found.scores.tolist(), strict=True))
+    for outline, label, score in reversed(rows):
+        cv2.polylines(picture, [outline], True, _colour(label), thickness, cv2.LINE_AA)
+        if label < 0:
+            continue
+        name = found.names[label][:40].encode(errors="replace").decode()
+        text = name if np.isnan(score) else f"{name} {score:.2f}"
+        (width, height), _ = cv2.getTextSize(text, _FONT, size, thickness)
+        x = max(0, min(int(outline[:, 0].min()), picture.shape[1] - width))
+        y = max(int(outline[:, 1].min()), height + 3)
+        cv2.rectangle(picture, (x, y - height - 3), (x + width, y), _colour(label), cv2.FILLED)
+        cv2.putText(picture, text, (x, y - 2), _FONT, size, (0, 0, 0), thickness, cv2.LINE_AA)
+    return picture
+
+
+def side_by_side(
+    visible: np.ndarray | None, infrared: np.ndarray | None, found: Detections
+) -> np.ndarray:
+    """The views that there are, with their boxes, at the height of the first."""
+    views = (visible, found), (infrared, found.in_infrared)
+    pictures = [draw(image, own) for image, own in views if image is not None]
+    return np.concatenate([_at_height(picture, len(pictures[0])) for picture in pictures], axis=1)
+
+
+def _at_height(picture: np.ndarray, height: int) -> np.ndarray:
+    if len(picture) == height:
+        return picture
+    width = max(1, round(picture.shape[1] * height / len(picture)))
+    return cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def labelled(boxes: torch.Tensor, labels: torch.Tensor, names: Sequence[str]) -> Detections:
+    """Labels in the form that ``draw`` takes."""
+    return Detections(boxes, torch.full(labels.shape, torch.nan), labels, names)
+
+
+def sheet(pictures: Sequence[np.ndarray], columns: int = 2, width: int = 960) -> np.ndarray:
+    """Pictures in a grid, each fitted to a cell of ``width``."""
+    height = min(width, max(p.shape[0] * width // p.shape[1] for p in pictures) + 1)
+    columns = min(columns, len(pictures))
+    page = np.full((-(-len(pictures) // columns), height + 4, columns, width + 4, 3), 255, np.uint8)
+    for index, picture in enumerate(pictures):
+        rows = max(1, min(height, picture.shape[0] * width // picture.shape[1]))
+        cell = _at_height(picture, rows)[:, :width]
+        page[index // columns, 2 : 2 + rows, index % columns, 2 : 2 + cell.shape[1]] = cell
+    return page.reshape(-1, columns * (width + 4), 3)

@@ -1,0 +1,1 @@
+"""Training. :func:`ivyolo.training.loop.train` is the place to start reading."""

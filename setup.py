@@ -1,6 +1,7 @@
 """Builds the two extensions. Neither includes torch, so one build serves every torch version."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -97,8 +98,16 @@ class Build(build_ext):
                 )
 
 
-nvcc = find_nvcc()
-extensions = [Extension("ivyolo._cpu", sources("csrc/cpu.cpp", "kernels/cpu/**/*.cpp"))]
+nvcc, extensions = None, []
+if os.environ.get("IVYOLO_KERNELS") != "0":
+    compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        sys.exit(
+            f"No C++ compiler ({compiler[0]}). Install one, or set IVYOLO_KERNELS=0 to install"
+            " without the kernels and run on the slower reference ops."
+        )
+    nvcc = find_nvcc()
+    extensions.append(Extension("ivyolo._cpu", sources("csrc/cpu.cpp", "kernels/cpu/**/*.cpp")))
 if nvcc:
     extensions.insert(0, Extension("ivyolo._cuda", ["kernels/cuda/kernels.cu", "csrc/cuda.cpp"]))
 setup(ext_modules=extensions, cmdclass={"build_ext": Build}, options={"build_ext": {"force": True}})

@@ -19,6 +19,7 @@ from ivyolo.errors import InputError
 from ivyolo.files import AnyPath
 from ivyolo.hardware import choose_device, choose_dtype
 from ivyolo.inference.engine import Engine, Limits
+from ivyolo.inference.onnx_engine import OnnxEngine
 from ivyolo.inference.torch_engine import TorchEngine
 from ivyolo.model import IVYOLO
 from ivyolo.structures import Detections
@@ -66,8 +67,6 @@ class Detector:
     ) -> "Detector":
         """From a checkpoint or an exported ``.onnx`` file, by default at the size it was trained at."""
         if Path(path).suffix.lower() == ".onnx":
-            from ivyolo.inference.onnx_engine import OnnxEngine  # an optional dependency
-
             return cls(OnnxEngine(Path(path), image_size, device, precision))
         checkpoint = Checkpoint.load(path)
         size = checkpoint.image_size if image_size is None else image_size

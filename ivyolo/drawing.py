@@ -63,13 +63,21 @@ def labelled(boxes: torch.Tensor, labels: torch.Tensor, names: Sequence[str]) ->
     return Detections(boxes, torch.full(labels.shape, torch.nan), labels, names)
 
 
+def fit(picture: np.ndarray | None, size: tuple[int, int], ground: int = 0) -> np.ndarray:
+    """The picture at the top left of a cell of ``size`` (width, height), as large as fits."""
+    cell = np.full((size[1], size[0], 3), ground, np.uint8)
+    if picture is not None:
+        rows = max(1, min(size[1], round(picture.shape[0] * size[0] / picture.shape[1])))
+        scaled = _at_height(picture, rows)[:, : size[0]]
+        cell[:rows, : scaled.shape[1]] = scaled
+    return cell
+
+
 def sheet(pictures: Sequence[np.ndarray], columns: int = 2, width: int = 960) -> np.ndarray:
-    """Pictures in a grid, each fitted to a cell of ``width``."""
+    """Pictures in a grid of cells ``width`` wide."""
     height = min(width, max(p.shape[0] * width // p.shape[1] for p in pictures) + 1)
     columns = min(columns, len(pictures))
-    page = np.full((-(-len(pictures) // columns), height + 4, columns, width + 4, 3), 255, np.uint8)
-    for index, picture in enumerate(pictures):
-        rows = max(1, min(height, picture.shape[0] * width // picture.shape[1]))
-        cell = _at_height(picture, rows)[:, :width]
-        page[index // columns, 2 : 2 + rows, index % columns, 2 : 2 + cell.shape[1]] = cell
-    return page.reshape(-1, columns * (width + 4), 3)
+    slots = [*pictures, *[None] * (-len(pictures) % columns)]
+    gaps = (2, 2), (2, 2), (0, 0)
+    cells = [np.pad(fit(slot, (width, height), 255), gaps, constant_values=255) for slot in slots]
+    return np.vstack([np.hstack(cells[i : i + columns]) for i in range(0, len(cells), columns)])

@@ -1,6 +1,7 @@
 """Reading and writing files, with errors that name them."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -69,4 +70,15 @@ def require_unused(path: AnyPath, advice: str = "choose another") -> Path:
     path = Path(path)
     if path.is_file() or (path.is_dir() and any(path.iterdir())):
         raise InputError(f"{path}: already in use, and was left as it is; {advice}")
+    return path
+
+
+def new_folder(stem: str) -> Path:
+    """Make ``runs/stem``, or ``runs/stem-2`` and so on where that exists."""
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
     return path

@@ -1,8 +1,4 @@
-"""Choosing the device and the precision, and readying the process for them."""
-
-import ctypes
-import functools
-import platform
+"""Choosing the device and the precision."""
 
 import torch
 
@@ -36,13 +32,3 @@ def choose_dtype(precision: str, device: torch.device, training: bool) -> torch.
     usable = native and torch.backends.mkldnn.is_available()
     uncapped = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return torch.bfloat16 if usable and uncapped else torch.float32
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc keep freed blocks. It returns large ones at once, and each step then pays page
-    faults for all its activations. This lasts for the process, so only commands call it."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)

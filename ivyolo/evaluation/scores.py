@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ivyolo.text import table
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -24,6 +26,18 @@ class Scores:
 
     def __getitem__(self, name: str) -> Any:
         return self.summary[name]
+
+    def __str__(self) -> str:
+        figures = self.summary | {
+            f"miss rate, {time}": rate for time, rate in self.summary.get("miss_rate", {}).items()
+        }
+        totals = [[name, value] for name, value in figures.items() if isinstance(value, float)]
+        lines = [f"{self.protocol} protocol, {self.images} images, in per cent", table(totals)]
+        if self.classes:
+            titles = ["class", *next(iter(self.classes.values()))]
+            rows = ([name, *own.values()] for name, own in self.classes.items())
+            lines += ["", table([titles, *rows])]
+        return "\n".join(lines + self.notes)
 
     def as_dict(self) -> dict[str, Any]:
         head = {"protocol": self.protocol, "images": self.images}

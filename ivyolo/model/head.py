@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -35,7 +36,13 @@ def decode(box_logits: Tensor, anchors: Tensor) -> Tensor:
     """Boxes ``[..., 5]`` in pixels. A side lies at the mean of its bins, in the box's own axes."""
     odds = side_logits(box_logits).softmax(-1)
     bins = torch.arange(BINS, dtype=odds.dtype, device=odds.device)
-    left, top, right, bottom = ((odds * bins).sum(-1) * anchors[..., 2:]).unbind(-1)
+    device = odds.device.type
+    with (
+        torch.autocast(device, enabled=False)
+        if torch.is_autocast_enabled(device)
+        else nullcontext()
+    ):
+        left, top, right, bottom = ((odds @ bins) * anchors[..., 2:]).unbind(-1)
     x, y = (right - left) / 2, (bottom - top) / 2
     if box_logits.shape[-1] > 4 * BINS:
         angle = box_logits[..., -1].to(odds.dtype)

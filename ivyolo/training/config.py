@@ -15,7 +15,7 @@ class Recipe:
     """How to learn. The defaults are ours; ``PRESETS["paper"]`` is the paper's."""
 
     optimizer: str = "muon"  # Muon for the convolutions and AdamW for the rest, or "adamw" for all
-    learning_rate: float = 0.004
+    learning_rate: float = 0.006
     weight_decay: float = 0.05
     warmup_epochs: float = 3.0
     hold: float = 0.3  # the share of the run before the rate starts its straight fall to 1%
@@ -23,7 +23,7 @@ class Recipe:
 
     box_loss: str = "focaler-ciou"  # or "piou2", or "probiou"
     box_gain: float = 7.5
-    class_gain: float = 0.5
+    class_gain: float = 1.0
     dfl_gain: float = 1.5
     top_k: int = 10
 

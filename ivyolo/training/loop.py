@@ -15,7 +15,7 @@ from ivyolo.checkpoint import Checkpoint
 from ivyolo.data.dataset import PairedDataset, report
 from ivyolo.data.opening import Collection
 from ivyolo.detector import Detector
-from ivyolo.errors import InputError
+from ivyolo.errors import InputError, require_packages
 from ivyolo.evaluation import Scores, score
 from ivyolo.hardware import choose_dtype
 from ivyolo.progress import progress_bar
@@ -43,11 +43,24 @@ class Run:
     last: Path
     history: Sequence[Row]  # a row for each epoch, as in metrics.csv
 
+    def summary(self) -> str:
+        scored = [row for row in reversed(self.history) if row["mAP50"] is not None]
+        if not scored:
+            return f"{self.last}: not scored, as the validation split has no objects"
+        best = max(scored, key=lambda row: row["mAP50-95"] or 0)
+        return "\n".join(
+            f"{path}: epoch {row['epoch']}, mAP50 {row['mAP50']:.1f}, mAP50-95"
+            f" {row['mAP50-95']:.1f} (coco protocol)"
+            for path, row in ((self.best, best), (self.last, scored[0]))
+        )
+
 
 def train(config: TrainConfig) -> Run:
     """Train IV-YOLO as ``config`` says, or with ``resume`` continue the run in ``config.out``."""
     folder = RunFolder(Path(config.out))
     config = folder.resolve(config)
+    if config.tensorboard:
+        require_packages("tensorboard")
     with join_team(config.device) as team, contextlib.ExitStack() as stack:
         if config.batch_size % (config.accumulate * team.size):
             raise InputError(
@@ -196,9 +209,7 @@ def _tensorboard(config: TrainConfig) -> Iterator[Any]:
     if not config.tensorboard:
         yield None
         return
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise InputError("TensorBoard is not installed: pip install tensorboard") from None
+    from torch.utils.tensorboard import SummaryWriter
+
     with SummaryWriter(str(Path(config.out, "tensorboard"))) as writer:
         yield writer

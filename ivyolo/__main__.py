@@ -1,0 +1,3 @@
+from ivyolo.cli import main
+
+main()

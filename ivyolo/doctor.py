@@ -20,14 +20,17 @@ Check = tuple[str, Callable[..., Any], tuple[Tensor, ...]]
 
 
 def layer_checks(
-    device: torch.device, dtype: torch.dtype, layout: torch.memory_format
+    device: torch.device,
+    dtype: torch.dtype,
+    layout: torch.memory_format,
+    size: tuple[int, int] = (9, 11),
 ) -> list[Check]:
     """A call of each layer op, with the tensors to differentiate it by."""
     random = torch.Generator().manual_seed(0)
-    maps = torch.randn(3, 2, 48, 9, 11, generator=random).to(device, dtype)
+    maps = torch.randn(3, 2, 96, *size, generator=random).to(device, dtype)
     a, b, c = (x.contiguous(memory_format=layout) for x in maps)
-    weights, *gates = (torch.rand(size, generator=random).to(device) for size in (2, 6, 6, 6, 6))
-    norm = torch.nn.BatchNorm2d(48).to(device)
+    weights, *gates = (torch.rand(n, generator=random).to(device) for n in (2, 12, 12, 12, 12))
+    norm = torch.nn.BatchNorm2d(96).to(device)
     return [
         ("weighted_fusion", lambda *t: ops.weighted_fusion(t[:2], t[2]), (a, b, weights)),
         ("cross_fusion", ops.cross_fusion, (a, b, c, weights)),

@@ -44,7 +44,6 @@ def _report_once(problem: str) -> None:
     warnings.warn(f"{problem}. Until then a slower path is used.", RuntimeWarning, stacklevel=5)
 
 
-@torch.compiler.assume_constant_result
 def _has_kernel(device: torch.device, gpu_family: _native.Family, required: bool) -> bool:
     if device.type == "cpu":
         problem = _native.problem("cpu")
@@ -59,6 +58,10 @@ def _has_kernel(device: torch.device, gpu_family: _native.Family, required: bool
     if problem:
         _report_once(problem)
     return not problem
+
+
+# What torch.compiler.assume_constant_result does, without the second that it takes to import.
+_has_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:

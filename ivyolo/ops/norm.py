@@ -26,12 +26,11 @@ def norm_silu(x: Tensor, norm: nn.Module) -> Tensor:
 
 def _train(x: Tensor, norm: Any) -> Tensor:
     out, statistics = _op(x, norm.weight, norm.bias, norm.eps)
-    if norm.track_running_stats:
+    if norm.track_running_stats:  # num_batches_tracked matters only without a momentum
         count, keep = x.numel() // x.shape[1], 1 - norm.momentum
         mean, variance = statistics.unbind()
         norm.running_mean.lerp_(cast(mean, norm.running_mean.dtype), norm.momentum)
         norm.running_var.mul_(keep).add_(variance, alpha=norm.momentum * count / max(count - 1, 1))
-        norm.num_batches_tracked.add_(1)
     return out
 
 

@@ -19,6 +19,9 @@ from ivyolo.training.config import Recipe
 from ivyolo.training.loader import Picture
 
 _LUMA = np.array([0.299, 0.587, 0.114])
+_CHANNELS = slice(0, 3), slice(3, 4), slice(0, 0)  # of the visible camera, the infrared, neither
+_NEITHER = 2
+_DRIFT_CHANCES = 0.15, 0.6, 0.25  # left alone, the network would take positions from the infrared
 _LEAST_VISIBLE = 0.3  # of a box; what shows less becomes an ignore region
 
 
@@ -43,6 +46,13 @@ class Plan(NamedTuple):
         return Plan(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 
+class _View(NamedTuple):
+    warp: np.ndarray
+    tiles: np.ndarray
+    boxes: np.ndarray
+    labels: np.ndarray
+
+
 def plan(
     pictures: Sequence[Picture],
     canvas: Size,
@@ -50,48 +60,63 @@ def plan(
     rotated: bool,
     random: np.random.Generator,
 ) -> Plan:
-    count = len(pictures)
-    sizes = np.array([picture.pixels.shape[:0:-1] for picture in pictures], dtype=np.float64)
-    warps, tiles, targets = np.empty((count, 2, 3)), np.empty((count, 4, 3)), []
-    for index in range(count):
-        seam = np.array(canvas) / 2
-        if random.random() < recipe.mosaic:
-            sources = random.permutation([index, *random.choice(count, 3, replace=count < 3)])
-            origins = -sizes[sources] * [[1, 1], [0, 1], [1, 0], [0, 0]]  # meeting at the seam
-            seam, shown = seam * random.uniform(0, 2, 2), 4
-        else:
-            sources, origins = np.full(4, index), np.tile(-sizes[index] / 2, (4, 1))
-            seam, shown = seam + np.array(canvas) * random.uniform(-1, 1, 2) * recipe.shift, 1
-        zoom = recipe.zoom ** random.uniform(-1, 1)
-        mirror = -1 if random.random() < recipe.flip else 1
-        turns = rotated and random.random() < recipe.rotation
-        angle = random.uniform(-math.pi, math.pi) if turns else 0.0
-        cos, sin = math.cos(angle), math.sin(angle)
-        forward = zoom * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
-        backward = np.linalg.inv(forward)
-        warps[index] = np.column_stack((backward, -backward @ seam))
-        tiles[index] = np.column_stack((origins, sources))
+    views = []
+    for index in range(len(pictures)):
+        # Many a mosaic shows only sky and road, so several are drawn and the fullest is kept.
+        mosaic = random.random() < recipe.mosaic
+        drawn = (
+            _view(pictures, index, mosaic, canvas, recipe, rotated, random)
+            for _ in range(recipe.mosaic_draws if mosaic else 1)
+        )
+        views.append(max(drawn, key=lambda view: np.sqrt(np.bincount(view.labels + 1)[1:]).sum()))
 
-        own = [pictures[source] for source in sources[:shown]]
-        boxes = np.concatenate([picture.boxes for picture in own], dtype=np.float64)
-        boxes[:, :2] += origins[:shown].repeat([len(picture.boxes) for picture in own], axis=0)
-        boxes[:, :2] = boxes[:, :2] @ forward.T + seam
-        boxes[:, 2:4] *= zoom
-        boxes[:, 4] = boxes[:, 4] * mirror + angle
-        labels = np.concatenate([picture.labels for picture in own])
-        targets.append(_within(canvas, boxes, labels, rotated))
+    shape = len(views), max(1, *(len(view.labels) for view in views))
+    boxes, labels = np.zeros((*shape, 5), np.float32), np.zeros(shape, np.int64)
+    for index, view in enumerate(views):
+        boxes[index, : len(view.boxes)], labels[index, : len(view.boxes)] = view.boxes, view.labels
+    chances = recipe.visible_dropout, recipe.infrared_dropout
+    lost = random.choice(3, len(pictures), p=(*chances, 1 - sum(chances))).tolist()
+    colours = [_colour_map(recipe.colour, camera, random) for camera in lost]
+    maps = colours, [view.warp for view in views], [view.tiles for view in views]
+    atlas = _atlas(pictures, lost, round(recipe.drift * max(canvas)), random)
+    return Plan(*map(torch.from_numpy, (atlas, *(np.float32(m) for m in maps), boxes, labels)))
 
-    most = max(1, *(len(labels) for _, labels in targets))
-    all_boxes, all_labels = (
-        np.zeros((count, most, 5), np.float32),
-        np.zeros((count, most), np.int64),
+
+def _view(
+    pictures: Sequence[Picture],
+    index: int,
+    mosaic: bool,
+    canvas: Size,
+    recipe: Recipe,
+    rotated: bool,
+    random: np.random.Generator,
+) -> _View:
+    sources = np.full(4, index)
+    if mosaic:
+        sources[1:] = random.choice(len(pictures), 3, replace=len(pictures) < 3)
+        random.shuffle(sources)
+    sizes = np.array([pictures[source].pixels.shape[:0:-1] for source in sources])
+    # A mosaic's tiles meet at the seam, and a plain picture is centred on it.
+    origins = -sizes * (np.array([[1, 1], [0, 1], [1, 0], [0, 0]]) if mosaic else 0.5)
+    seam = np.array(canvas) * (0.5 + random.uniform(-1, 1, 2) * (0.5 if mosaic else recipe.shift))
+    zoom = recipe.zoom ** random.uniform(-1, 1)
+    mirror = -1 if random.random() < recipe.flip else 1
+    angle = (
+        random.uniform(-math.pi, math.pi) if rotated and random.random() < recipe.rotation else 0
     )
-    for index, (boxes, labels) in enumerate(targets):
-        all_boxes[index, : len(boxes)], all_labels[index, : len(boxes)] = boxes, labels
-    colours = np.stack([_colour_map(recipe, random) for _ in pictures])
-    floats = (array.astype(np.float32) for array in (colours, warps, tiles))
-    atlas = _atlas(pictures, round(recipe.drift * max(canvas)), random)
-    return Plan(*map(torch.from_numpy, (atlas, *floats, all_boxes, all_labels)))
+    cos, sin = math.cos(angle), math.sin(angle)
+    forward = zoom * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
+    backward = forward.T / zoom**2
+
+    shown = [pictures[source] for source in sources[: 4 if mosaic else 1]]
+    boxes = np.concatenate([picture.boxes for picture in shown], dtype=np.float64)
+    boxes[:, :2] += origins[: len(shown)].repeat([len(p.boxes) for p in shown], axis=0)
+    boxes[:, :2] = boxes[:, :2] @ forward.T + seam
+    boxes[:, 2:4] *= zoom
+    boxes[:, 4] = boxes[:, 4] * mirror + angle
+    labels = np.concatenate([picture.labels for picture in shown])
+    warp, tiles = np.column_stack((backward, -backward @ seam)), np.column_stack((origins, sources))
+    return _View(warp, tiles, *_within(canvas, boxes, labels, rotated))
 
 
 def _within(
@@ -107,32 +132,31 @@ def _within(
     return boxes[visible > 0], np.where(visible >= _LEAST_VISIBLE, labels, -1)[visible > 0]
 
 
-def _colour_map(recipe: Recipe, random: np.random.Generator) -> np.ndarray:
-    hue, saturation, brightness, contrast, gain = random.uniform(-1, 1, 5) * recipe.colour
+def _colour_map(strength: float, lost: int, random: np.random.Generator) -> np.ndarray:
+    hue, saturation, brightness, contrast, gain = random.uniform(-1, 1, 5) * strength
     matrix = np.zeros((4, 5))
     grey = np.tile(_LUMA, (3, 1))
     turn = np.eye(3) + 0.05 * hue * (np.roll(np.eye(3), 1, 0) - np.roll(np.eye(3), -1, 0))
     matrix[:3, :3] = 1.4**brightness * (grey + (1 + 0.6 * saturation) * (turn - grey @ turn))
     matrix[3, 3] = 1.3**contrast * 1.2**gain
     matrix[3, 4] = 1.2**gain * (1 - 1.3**contrast) * 0.3
-    chance = random.random()
-    if chance < 2 * recipe.camera_dropout:
-        lost = slice(0, 3) if chance < recipe.camera_dropout else slice(3, 4)
-        matrix[lost] = 0, 0, 0, 0, BLANK / 255
+    matrix[_CHANNELS[lost]] = 0, 0, 0, 0, BLANK / 255
     return matrix
 
 
-def _atlas(pictures: Sequence[Picture], drift: int, random: np.random.Generator) -> np.ndarray:
+def _atlas(
+    pictures: Sequence[Picture], lost: Sequence[int], drift: int, random: np.random.Generator
+) -> np.ndarray:
     height, width = np.max([picture.pixels.shape[1:] for picture in pictures], axis=0) + 2
     atlas = np.full((4, len(pictures), height, width), BLANK, np.uint8)
     for index, (pixels, _, _) in enumerate(pictures):
         _, h, w = pixels.shape
         cell = atlas[:, index, 1 : h + 1, 1 : w + 1]
         cell[...] = pixels
-        # Half the pictures have one camera out of line, while the boxes stay with the other.
-        camera, (dx, dy) = random.integers(4), random.integers(-drift, drift + 1, 2).tolist()
-        if camera < 2 and abs(dx) < w and abs(dy) < h:
-            moved = slice(0, 3) if camera == 0 else slice(3, 4)
+        # One camera may be out of line, while the boxes stay with the other.
+        moved = _CHANNELS[random.choice(3, p=_DRIFT_CHANCES)]
+        dx, dy = random.integers(-drift, drift + 1, 2).tolist()
+        if lost[index] == _NEITHER and abs(dx) < w and abs(dy) < h:
             to = slice(max(dy, 0), h + min(dy, 0)), slice(max(dx, 0), w + min(dx, 0))
             source = slice(max(-dy, 0), h + min(-dy, 0)), slice(max(-dx, 0), w + min(-dx, 0))
             cell[moved, *to] = pixels[moved, *source]

@@ -15,8 +15,8 @@ class Recipe:
     """How to learn. The defaults are ours; ``PRESETS["paper"]`` is the paper's."""
 
     optimizer: str = "muon"  # Muon for the convolutions and AdamW for the rest, or "adamw" for all
-    learning_rate: float = 0.006
-    weight_decay: float = 0.05
+    learning_rate: float = 0.014
+    weight_decay: float = 0.1
     warmup_epochs: float = 3.0
     hold: float = 0.3  # the share of the run before the rate starts its straight fall to 1%
     average_over: float = 0.1  # the share of the steps so far that the weights' average spans
@@ -28,13 +28,15 @@ class Recipe:
     top_k: int = 10
 
     mosaic: float = 1.0  # the share of images that are made of four
+    mosaic_draws: int = 3  # of which the one with most objects, and most kinds, is used
     plain_epochs: int = 10  # at the end, with no mosaic; never more than a quarter of the run
     zoom: float = 1.5  # images shrink or grow by up to this factor
     shift: float = 0.1
     flip: float = 0.5
     rotation: float = 0.5  # the share of images turned by any angle, where boxes are rotated
     colour: float = 1.0  # the strength of changes in colour, gain and contrast
-    camera_dropout: float = 0.08  # the share of images that lose the visible one, and the infrared
+    visible_dropout: float = 0.12  # the share of pictures that lose this camera
+    infrared_dropout: float = 0.24
     drift: float = 0.01  # how far one camera may be displaced, as a share of the image size
 
     def __post_init__(self) -> None:
@@ -65,7 +67,8 @@ class Recipe:
 _CHOICES = {"optimizer": ("muon", "adamw"), "box_loss": ("focaler-ciou", "piou2", "probiou")}
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("hold", "average_over", "mosaic", "shift", "flip", "rotation"), (0, 1)),
-    **{"top_k": (1, 32), "zoom": (1, 10), "camera_dropout": (0, 0.5), "drift": (0, 0.25)},
+    **dict.fromkeys(("visible_dropout", "infrared_dropout"), (0, 0.5)),
+    **{"mosaic_draws": (1, 100), "top_k": (1, 32), "zoom": (1, 10), "drift": (0, 0.25)},
 }
 
 PRESETS = {
@@ -76,9 +79,10 @@ PRESETS = {
         weight_decay=0.0005,
         hold=0.0,
         class_gain=0.5,
-        mosaic=1.0,
         rotation=0.0,
-        camera_dropout=0.0,
+        mosaic_draws=1,
+        visible_dropout=0.0,
+        infrared_dropout=0.0,
         drift=0.0,
     ),
 }

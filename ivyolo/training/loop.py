@@ -111,6 +111,7 @@ def train(config: TrainConfig) -> Run:
                 first_time = all(earlier["mAP50"] is None for earlier in history)
                 scores = _validate(learner, validation, config, team, first_time)
             row |= {name: scores and scores[name] for name in ("mAP50", "mAP50-95")}
+            row["images"] = scores and scores.images
             history.append(row | {"seconds": round(time.monotonic() - started, 2)})
             if team.leads:
                 _save_epoch(folder, learner, config, history, validated=scores is not None)
@@ -198,7 +199,9 @@ def _save_epoch(
 
 def _announce(row: Row, epochs: int, board: Any) -> None:
     figures = {name: value for name, value in row.items() if value is not None and name != "epoch"}
-    said = "  ".join(f"{name} {figures[name]:.3g}" for name in figures if name != "learning_rate")
+    said = "  ".join(
+        f"{name} {figures[name]:.3g}" for name in figures if name not in ("learning_rate", "images")
+    )
     log.info("Epoch %d/%d  %s", row["epoch"], epochs, said)
     for name, value in figures.items() if board else ():
         board.add_scalar(name, value, row["epoch"])

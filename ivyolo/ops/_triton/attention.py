@@ -17,8 +17,8 @@ from ivyolo.ops._triton.common import launch, load, place, program_tile
 
 @triton.jit
 def _read(
-    x: tl.tensor, tile: tuple, first: tl.tensor, C: tl.constexpr, LAST: tl.constexpr
-) -> tuple:
+    x: tl.tensor, tile: tl.tuple, first: tl.tensor, C: tl.constexpr, LAST: tl.constexpr
+) -> tl.tuple:
     """A block of pixels of an unshuffled map, in the order of the output's channels."""
     image, out_channel, halves, steps, pixels = tile
     pixel = first + steps
@@ -38,7 +38,7 @@ def _read(
 def _write(
     x: tl.tensor,
     values: tl.tensor,
-    tile: tuple,
+    tile: tl.tuple,
     first: tl.tensor,
     C: tl.constexpr,
     LAST: tl.constexpr,
@@ -65,7 +65,7 @@ def _source(out_channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _tile(
     pixels: tl.tensor, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     out_channel, image = program_tile(C, BLOCK_C)
     halves, _ = program_tile(C // 2, BLOCK_C // 2)
     return image, out_channel, halves, tl.arange(0, BLOCK_P)[:, None], pixels
@@ -74,14 +74,14 @@ def _tile(
 @triton.jit
 def _gates(
     x: tl.tensor,
-    parameters: tuple,
-    tile: tuple,
+    parameters: tl.tuple,
+    tile: tl.tuple,
     C: tl.constexpr,
     LAST: tl.constexpr,
     K: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK_P: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     out_channel, pixels = tile[1], tile[4]
     channel = _source(out_channel, C)
     spatial, index = channel // K % 2 == 1, channel % K
@@ -112,7 +112,7 @@ def _gates(
 @triton.jit(do_not_specialize=["pixels"])
 def _forward_kernel(
     x: tl.tensor,
-    parameters: tuple,
+    parameters: tl.tuple,
     out: tl.tensor,
     pixels: tl.tensor,
     C: tl.constexpr,
@@ -136,7 +136,7 @@ def _forward_kernel(
 @triton.jit
 def _local_gradients(
     values: tl.tensor, upstream: tl.tensor, mean: tl.tensor, slope: tl.tensor, offset: tl.tensor
-) -> tuple:
+) -> tl.tuple:
     """The gradient through the gate's product, and the gradient of the gate's logit."""
     gate = tl.sigmoid(slope * (values - mean) + offset)
     return upstream * gate, upstream * gate * values * (1 - gate)
@@ -146,7 +146,7 @@ def _local_gradients(
 def _backward_kernel(
     grad: tl.tensor,
     x: tl.tensor,
-    parameters: tuple,
+    parameters: tl.tuple,
     grad_x: tl.tensor,
     shares: tl.tensor,
     pixels: tl.tensor,

@@ -24,7 +24,7 @@ def load(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0.0) -> tl.
 
 
 @triton.jit
-def program_tile(CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr) -> tuple:
+def program_tile(CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr) -> tl.tuple:
     """Split the program's number into a block of channels, as a row, and what remains."""
     blocks: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
     channel = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)

@@ -15,7 +15,7 @@ _WARPS = 8
 
 
 @triton.jit
-def _block(size: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+def _block(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     return offsets, offsets < size
 
@@ -35,7 +35,7 @@ def _total(weights: tl.tensor, COUNT: tl.constexpr, EPS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _cross_shares(weights: tl.tensor, camera: tl.constexpr, EPS: tl.constexpr) -> tuple:
+def _cross_shares(weights: tl.tensor, camera: tl.constexpr, EPS: tl.constexpr) -> tl.tuple:
     """One bracket's shares of its own map and of the top-down map, and its denominator."""
     own, other = _weight(weights, camera), _weight(weights, 1 - camera)
     total = (own + other) * own + EPS
@@ -45,7 +45,7 @@ def _cross_shares(weights: tl.tensor, camera: tl.constexpr, EPS: tl.constexpr) -
 @triton.jit
 def _weighted_kernel(
     out: tl.tensor,
-    inputs: tuple,
+    inputs: tl.tuple,
     weights: tl.tensor,
     size: tl.tensor,
     EPS: tl.constexpr,
@@ -63,9 +63,9 @@ def _weighted_kernel(
 def _weighted_backward_kernel(
     dots: tl.tensor,
     grad: tl.tensor,
-    inputs: tuple,
+    inputs: tl.tuple,
     weights: tl.tensor,
-    grad_inputs: tuple,
+    grad_inputs: tl.tuple,
     size: tl.tensor,
     EPS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -82,8 +82,8 @@ def _weighted_backward_kernel(
 @triton.jit
 def _cross_kernel(
     weights: tl.tensor,
-    inputs: tuple,
-    outs: tuple,
+    inputs: tl.tuple,
+    outs: tl.tuple,
     size: tl.tensor,
     EPS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -99,10 +99,10 @@ def _cross_kernel(
 @triton.jit
 def _cross_backward_kernel(
     dots: tl.tensor,
-    grads: tuple,
-    inputs: tuple,
+    grads: tl.tuple,
+    inputs: tl.tuple,
     weights: tl.tensor,
-    grad_inputs: tuple,
+    grad_inputs: tl.tuple,
     size: tl.tensor,
     EPS: tl.constexpr,
     BLOCK: tl.constexpr,

@@ -19,7 +19,7 @@ _BLOCK_C = tl.constexpr(16)
 
 
 @triton.jit
-def _rows(first: tl.tensor, channel: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> tuple:
+def _rows(first: tl.tensor, channel: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> tl.tuple:
     row = first + tl.arange(0, _BLOCK_R)[:, None]
     return row, (row < rows) & (channel < C)
 
@@ -33,7 +33,7 @@ def _store_sums(
 
 
 @triton.jit
-def _totals(sums: tl.tensor, channel: tl.tensor, parts: tl.tensor, C: tl.constexpr) -> tuple:
+def _totals(sums: tl.tensor, channel: tl.tensor, parts: tl.tensor, C: tl.constexpr) -> tl.tuple:
     part = tl.arange(0, _PARTS)[:, None]
     own, mask = sums + part * 2 * C + channel, (part < parts) & (channel < C)
     first = tl.sum(load(own, mask), axis=0, keep_dims=True)

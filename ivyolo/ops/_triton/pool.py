@@ -23,17 +23,17 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _repeated(value: tl.tensor, COUNT: tl.constexpr) -> tuple:
-    values: tuple = (value,)
+def _repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = (value,)
     for _ in tl.static_range(1, COUNT):
         values = values + (value,)  # noqa: RUF005 (Triton has no unpacking)
     return values
 
 
 @triton.jit
-def _slide(pending: tuple, row: tl.tensor) -> tuple:
+def _slide(pending: tl.tuple, row: tl.tensor) -> tl.tuple:
     """Let ``row`` into the windows that are still open; return the one it closes, and the rest."""
-    rest: tuple = ()
+    rest: tl.tuple = ()
     for i in tl.static_range(1, len(pending)):
         rest = rest + (_larger(pending[i], row),)  # noqa: RUF005
     return _larger(pending[0], row), rest + (row,)  # noqa: RUF005
@@ -69,7 +69,7 @@ def _forward_kernel(
     while row < bottom + 3 * R:
         source = x + place(image, channel, row * width + column, pixels, C, LAST)
         readable = inside & (row < height)
-        maxima: tuple = (load(source, readable, _LOWEST),)
+        maxima: tl.tuple = (load(source, readable, _LOWEST),)
         for level in tl.static_range(3):
             widest = maxima[level]
             for tap in tl.static_range(level * R + 1, level * R + R + 1):
@@ -99,7 +99,7 @@ def _elements(
     C: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """This program's block of pixels and channels, and the number of its image."""
     channel, rest = program_tile(C, BLOCK_C)
     pixels = height.to(tl.int64) * width

@@ -63,6 +63,9 @@ def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     _checks.paired_box_iou_rotated(boxes1, boxes2)
     valid = is_valid(boxes1) & is_valid(boxes2)
     a, b = (torch.where(valid[..., None], boxes.double(), 1.0) for boxes in (boxes1, boxes2))
+    # The longer box gives the frame, where it cannot lose its width to rounding.
+    swap = a[..., 2:4].amax(-1, keepdim=True) < b[..., 2:4].amax(-1, keepdim=True)
+    a, b = b.where(swap, a), a.where(swap, b)
     corners = _outline(a, b)
     meets = valid & _reaches_into(corners, a) & _reaches_into(_outline(b, a), b)
     shared = _intersection(corners, a[..., 2:4] / 2)

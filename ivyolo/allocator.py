@@ -1,9 +1,17 @@
-"""A setting of the C library's allocator, for processes that ivyolo owns."""
+"""Keeping glibc's allocator from returning a network's memory to the system after every call."""
 
 import ctypes
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def expect_large_blocks() -> None:
+    """Allocate and free one block, untouched. glibc then keeps up to twice its size for reuse.
+
+    That is how it adapts by itself, so no setting of the caller's process is overridden.
+    """
+    bytes(31 << 20)  # it adapts to blocks of up to 32 MB
 
 
 def keep_freed_memory() -> None:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ivyolo import ops
 from ivyolo.ops import _native
+from ivyolo.ops.folded import FoldedConv
 from ivyolo.ops.norm import norm_silu
 from ivyolo.ops.reference.assign import anchor_points
 
@@ -30,13 +31,19 @@ def layer_checks(
     maps = torch.randn(3, 2, 96, *size, generator=random).to(device, dtype)
     a, b, c = (x.contiguous(memory_format=layout) for x in maps)
     weights, *gates = (torch.rand(n, generator=random).to(device) for n in (2, 12, 12, 12, 12))
-    norm = torch.nn.BatchNorm2d(96).to(device)
+    norm = torch.nn.BatchNorm2d(96).to(device, torch.promote_types(dtype, torch.float32))
+    kernel = (torch.randn(96, 112, 3, 3, generator=random) / 32).to(device, dtype)
+
+    def convolve() -> Tensor:
+        return FoldedConv(kernel, gates[0].repeat(8), stride=1)(a, b[:, 16:32], residual=c)
+
     return [
         ("weighted_fusion", lambda *t: ops.weighted_fusion(t[:2], t[2]), (a, b, weights)),
         ("cross_fusion", ops.cross_fusion, (a, b, c, weights)),
         ("pyramid_max_pool", ops.pyramid_max_pool, (a,)),
         ("shuffle_attention", lambda *t: ops.shuffle_attention(*t, groups=4), (a, *gates)),  # type: ignore[misc]
         ("batch norm with SiLU", lambda x: norm_silu(x, norm), (a,)),
+        ("convolution for inference", convolve, ()),
     ]
 
 

@@ -42,7 +42,7 @@ def test_format_1_keeps_its_tensors():
     shapes = [
         (name, list(t.shape)) for model in models for name, t in sorted(model.state_dict().items())
     ]
-    assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] == "HASH"
+    assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] == "4f6ce57137878a56"
 
 
 def test_a_full_disk_keeps_the_old_file(saved, monkeypatch):

@@ -161,7 +161,7 @@ class _Settings:
                 return []  # often a leftover, and asking for it will say that there is none
             raise
         others = [self._paths(key) if key else [None] for key in keys[1:]]
-        if keys[1] and len(others[0]) != len(visible) or len(others[1]) not in (1, len(visible)):
+        if (keys[1] and len(others[0]) != len(visible)) or len(others[1]) not in (1, len(visible)):
             raise InputError(f"{self.file}: the lists of {split} folders differ in length")
         return [
             self._source(split, path, *(other[index % len(other)] for other in others))

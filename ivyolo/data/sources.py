@@ -134,7 +134,8 @@ class _Playhead:
             self.advance()
         shots = (shot for shot in (self.before, self.next) if shot)
         best = min(shots, key=lambda shot: abs(shot.time - moment), default=None)
-        return best.image if best and abs(best.time - moment) < self.period * 0.999 else None
+        reach = 0.95 * self.period  # times are stored to the millisecond
+        return best.image if best and abs(best.time - moment) < reach else None
 
 
 def _in_step(videos: Sequence[Video | None], offset: float) -> Generator[Moment, None, None]:

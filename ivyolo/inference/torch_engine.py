@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ivyolo.allocator import expect_large_blocks
 from ivyolo.inference.engine import Engine, Limits, Output
 from ivyolo.inference.folding import fold
 from ivyolo.inference.graphs import GraphCache
@@ -16,12 +17,19 @@ from ivyolo.ops import _native
 from ivyolo.ops.reference.assign import anchor_points
 
 
+def _class_logits(head: Any, x: Tensor) -> Tensor:
+    features = head.class_features(x).permute(0, 2, 3, 1).flatten(1, 2).float()
+    return functional.linear(features, head.classes.weight.flatten(1), head.classes.bias)
+
+
 class TorchEngine(Engine):
     def __init__(
         self, model: IVYOLO, image_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.names, self.rotated = model.config.names, model.config.rotated
         self.image_size, self.device, self.dtype = image_size, device, dtype
+        if device.type == "cpu":
+            expect_large_blocks()
         self._model = fold(model, device, dtype)
         self._heads: Any = self._model.heads
         # The box branches' last convolutions, side by side, to run on the candidates alone.
@@ -39,7 +47,7 @@ class TorchEngine(Engine):
         maps = self._model.features(images[:, :3], images[:, 3:])
         levels = list(zip(self._heads, maps, strict=True))
         # The logits are float32: in 16 bits scores would tie and sides would be coarse.
-        logits = by_anchor([head.classes(head.class_features(x).float()) for head, x in levels])
+        logits = torch.cat([_class_logits(head, x) for head, x in levels], dim=1)
         features = by_anchor([head.box_features(x) for head, x in levels])
         anchors = self._anchors(images.shape[2:])
         return Output(logits.sigmoid_(), functools.partial(self._decode, features, anchors))

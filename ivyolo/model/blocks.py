@@ -1,6 +1,5 @@
 """The residual blocks of the backbone and the neck."""
 
-import torch
 from torch import Tensor, nn
 
 from ivyolo.ops import Conv
@@ -14,8 +13,7 @@ class Bottleneck(nn.Module):
         self.residual = residual
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.second(self.first(x))
-        return x + y if self.residual else y
+        return self.second(self.first(x), residual=x if self.residual else None)
 
 
 class C2f(nn.Module):
@@ -28,8 +26,8 @@ class C2f(nn.Module):
         self.chain = nn.ModuleList(Bottleneck(half, residual) for _ in range(depth))
         self.merge = Conv((2 + depth) * half, out_channels)
 
-    def forward(self, x: Tensor) -> Tensor:
-        stages = list(self.split(x).chunk(2, dim=1))
+    def forward(self, *maps: Tensor, coarse: Tensor | None = None) -> Tensor:
+        stages = list(self.split(*maps, coarse=coarse).chunk(2, dim=1))
         for bottleneck in self.chain:
             stages.append(bottleneck(stages[-1]))
-        return self.merge(torch.cat(stages, dim=1))
+        return self.merge(*stages)

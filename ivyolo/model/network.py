@@ -2,9 +2,7 @@
 
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ivyolo.model.blocks import C2f
 from ivyolo.model.config import ModelConfig, Size
@@ -86,11 +84,9 @@ class Neck(nn.Module):
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         maps = [*maps[:-1], self.pool(maps[-1])]
         for level in reversed(range(len(self.top_down))):
-            coarse = functional.interpolate(maps[level + 1], scale_factor=2.0)
-            maps[level] = self.top_down[level](torch.cat((coarse, maps[level]), dim=1))
+            maps[level] = self.top_down[level](maps[level], coarse=maps[level + 1])
         for level, merge in enumerate(self.bottom_up):
-            fine = self.shrink[level](maps[level])
-            maps[level + 1] = merge(torch.cat((fine, maps[level + 1]), dim=1))
+            maps[level + 1] = merge(self.shrink[level](maps[level]), maps[level + 1])
         return maps
 
 

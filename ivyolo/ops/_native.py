@@ -47,6 +47,11 @@ def on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def has_tensor_cores(tensor: Tensor) -> bool:
+    """Those that Triton uses, which start with sm_80."""
+    return torch.cuda.get_device_capability(tensor.device) >= (8, 0)
+
+
 def call_cpu(name: str, data: Tensor, *arguments: Any) -> None:
     """Run a kernel of kernels/cpu/kernels.h on elements of the type of ``data``."""
     getattr(load("cpu"), name)(torch.get_num_threads(), DTYPE_CODES[data.dtype], *arguments)

@@ -1,8 +1,18 @@
 """The convolution block from which the layers and the network are built."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ivyolo.ops.norm import norm_silu
+
+
+def joined(maps: Sequence[Tensor], coarse: Tensor | None) -> Tensor:
+    if coarse is not None:
+        maps = functional.interpolate(coarse, scale_factor=2.0), *maps
+    return maps[0] if len(maps) == 1 else torch.cat(tuple(maps), dim=1)
 
 
 class Conv(nn.Module):
@@ -17,5 +27,12 @@ class Conv(nn.Module):
         )
         self.norm = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return norm_silu(self.conv(x), self.norm)
+    def forward(
+        self, *maps: Tensor, coarse: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Reads the channels of ``coarse`` at twice its size, then those of each of ``maps``.
+
+        ``residual`` is added to the result.
+        """
+        x = norm_silu(self.conv(joined(maps, coarse)), self.norm)
+        return x if residual is None else residual + x

@@ -29,8 +29,8 @@ extern std::atomic<Isa> active_isa;
 
 #ifdef __x86_64__
 template <class Body>
-__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi,bmi2"), flatten)) void
-run_avx512(const Body& body) {
+__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi,bmi2"),
+               flatten)) void run_avx512(const Body& body) {
   body();
 }
 

@@ -67,8 +67,8 @@ void pick_anchors(void* stream, Dtype, const float* scores, const float* boxes,
                   int first_stride, int levels, float min_side) {
   launch(pick_anchors_kernel, ceil_div(batch * target_count * kWarp, kPickThreads), kPickThreads,
          stream, scores, boxes, targets, labels, anchors, ious, alignments, ignored, batch,
-         anchor_count, classes, target_count, top_k, AnchorGrid{height, width, first_stride, levels},
-         min_side);
+         anchor_count, classes, target_count, top_k,
+         AnchorGrid{height, width, first_stride, levels}, min_side);
 }
 
 }  // namespace ivyolo::cuda

@@ -86,7 +86,7 @@ __device__ __forceinline__ void meet_survivors(const Candidate<T>* survivors, in
 }
 
 template <class T>
-__global__ void __launch_bounds__(kChunk) nms_settle_kernel(Nms<T> nms, int64_t span) {
+__global__ void __launch_bounds__(kChunk, 1) nms_settle_kernel(Nms<T> nms, int64_t span) {
   __shared__ Candidate<T> tile[kChunk];
   __shared__ uint32_t rivals[kChunkWarps][kChunk];  // better candidates of the chunk that overlap
   __shared__ uint32_t open_bits[kChunkWarps], kept_bits[kChunkWarps];
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kChunk) nms_settle_kernel(Nms<T> nms, int64_t 
 
 // `blocks` blocks to an image, enough for the candidates that follow the span.
 template <class T>
-__global__ void __launch_bounds__(kChunk)
+__global__ void __launch_bounds__(kChunk, 1)
     nms_strike_kernel(Nms<T> nms, int64_t span, uint32_t blocks) {
   __shared__ Candidate<T> tile[kChunk];
   const int64_t image = blockIdx.x / blocks, end = nms.candidates_of(image);

@@ -36,7 +36,8 @@ IVYOLO_INLINE Window window_of(const AnchorGrid& grid, int level, const Box<floa
   const int32_t right = int32_t(clamp((region.x + region.reach_x) / stride + 1, 0.f, float(pitch)));
   const int32_t bottom = int32_t(clamp((region.y + region.reach_y) / stride + 1, 0.f, float(rows)));
   const int32_t columns = at_most(right, pitch) - left, height = at_most(bottom, rows) - top;
-  return {first_anchor, pitch, stride, left, top, columns, at_least(columns, 0) * at_least(height, 0)};
+  return {
+      first_anchor, pitch, stride, left, top, columns, at_least(columns, 0) * at_least(height, 0)};
 }
 
 IVYOLO_INLINE Anchor anchor_at(const Window& window, int32_t row, int32_t column,

@@ -112,7 +112,7 @@ def test_what_cannot_be_told_says_what_to_write(tmp_path, files, message):
     ("folder", "pairs", "boxes", "rotated"),
     [
         ("street", 485, None, False),
-        ("dronevehicle", 6, 51, True),
+        ("dronevehicle", 6, 57, True),
         ("kaist", 13, None, False),
         ("flir_aligned", 40, 364, False),
         ("llvip", 1, None, False),

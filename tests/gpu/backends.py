@@ -64,6 +64,7 @@ def pretend_gpu(monkeypatch, cuda=None):
     """Make the ops treat CPU tensors as they would a GPU's."""
     load = _native.load
     monkeypatch.setattr(_native, "on_gpu", lambda tensor: True)
+    monkeypatch.setattr(_native, "has_tensor_cores", lambda tensor: True)
     monkeypatch.setattr(_native, "load", lambda name: cuda if name == "cuda" else load(name))
     monkeypatch.setattr(
         _native,

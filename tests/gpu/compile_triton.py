@@ -38,7 +38,7 @@ def describe(kernel):
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
-        "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]\.", ptx)),
+        "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]\.|cp\.async\.cg", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }
 

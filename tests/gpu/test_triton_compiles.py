@@ -24,7 +24,8 @@ def test_kernels_compile_well(architecture, dtypes):
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout)
 
-    assert len({(kernel["module"], kernel["name"]) for kernel in kernels}) == 14
+    convolves = "16" in dtypes[0]
+    assert len({(kernel["module"], kernel["name"]) for kernel in kernels}) == 13 + convolves
     for kernel in kernels:
         assert kernel["size"] == [8, 12], f"another image size recompiled {kernel}"
         assert kernel["shared"] <= SHARED_MEMORY, kernel

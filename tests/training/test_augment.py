@@ -25,7 +25,7 @@ def picture(width, height, box):
 @pytest.mark.parametrize("rotated", [False, True])
 def test_boxes_and_both_cameras_move_together(rotated, mosaic):
     pictures = [
-        picture(*size, [25.0 + 4 * n, 40, 36, 14, 0.5 * rotated])
+        picture(*size, [22.0 + 3 * n, 40, 36, 14, 0.5 * rotated])
         for n, size in enumerate([(128, 96), (128, 70), (60, 128)] * 2)
     ]
     plan = augment.plan(

@@ -5,6 +5,7 @@ not recompile. No kernel uses atomics: sums have a fixed order, and repeat from 
 """
 
 from ivyolo.ops._triton.attention import shuffle_attention, shuffle_attention_backward
+from ivyolo.ops._triton.conv import conv_silu
 from ivyolo.ops._triton.fusion import (
     cross_fusion,
     cross_fusion_backward,
@@ -17,6 +18,7 @@ from ivyolo.ops._triton.pool import pyramid_max_pool, pyramid_max_pool_backward
 __all__ = [
     "batch_norm_silu",
     "batch_norm_silu_backward",
+    "conv_silu",
     "cross_fusion",
     "cross_fusion_backward",
     "pyramid_max_pool",

@@ -12,7 +12,9 @@ void iou_with_block(const Box<T>& box, const BoxBlock<T>& others, T* out) {
 
 template <class T>
 void iou_by_lane(const BoxBlock<T>& a, const BoxBlock<T>& b, T* out) {
-  vectorised([&] { IVYOLO_FOR_LANES(lane, kLanes) out[lane] = iou(a[lane], b[lane]); });
+  vectorised([&] {
+    IVYOLO_FOR_LANES(lane, kLanes) out[lane] = iou(a[lane], b[lane]);
+  });
 }
 
 template void iou_with_block(const Box<float>&, const BoxBlock<float>&, float*);

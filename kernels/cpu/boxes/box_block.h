@@ -12,8 +12,9 @@ struct alignas(64) BoxBlock {
   T cos[kLanes], cos_low[kLanes], sin[kLanes], sin_low[kLanes], scale[kLanes];
 
   IVYOLO_INLINE Box<T> operator[](int i) const {
-    return {x[i],       y[i],       half_w[i], half_h[i], {cos[i], cos_low[i]}, {sin[i], sin_low[i]},
-            reach_x[i], reach_y[i], scale[i]};
+    return {
+        x[i],       y[i],       half_w[i], half_h[i], {cos[i], cos_low[i]}, {sin[i], sin_low[i]},
+        reach_x[i], reach_y[i], scale[i]};
   }
 
   IVYOLO_INLINE void set(int i, const Box<T>& box) {

@@ -24,11 +24,13 @@ IVYOLO_INLINE uint64_t spread_bits(uint64_t bits) {
 // repeats after 2^28 cells. Only speed depends on this key.
 template <class T>
 IVYOLO_INLINE uint64_t curve_key(const T* box) {
-  const uint64_t size_class = (bit_cast<uint64_t>(double(at_least(box[2], box[3]))) >> 52 & 0x7ff) >> 2;
+  const uint64_t size_class =
+      (bit_cast<uint64_t>(double(at_least(box[2], box[3]))) >> 52 & 0x7ff) >> 2;
   const double per_cell = bit_cast<double>((2045 - 4 * size_class) << 52);
   const auto cell = [per_cell](double position) {
     // The low bits of the sum are the cell; its offset keeps the origin off the curve's seams.
-    return spread_bits(bit_cast<uint64_t>(position * per_cell + (0x1.8p52 + 0x5555555)) & 0xfffffff);
+    return spread_bits(bit_cast<uint64_t>(position * per_cell + (0x1.8p52 + 0x5555555)) &
+                       0xfffffff);
   };
   return size_class << 56 | cell(box[1]) << 1 | cell(box[0]);
 }
@@ -124,8 +126,12 @@ class BoxTree {
 
   IVYOLO_INLINE static Bounds bounds_of(const Box<T>& box) {
     const T size = std::sqrt(box.half_w) * std::sqrt(box.half_h);
-    return {box.x - box.reach_x, box.x + box.reach_x, box.y - box.reach_y, box.y + box.reach_y,
-            size, size};
+    return {box.x - box.reach_x,
+            box.x + box.reach_x,
+            box.y - box.reach_y,
+            box.y + box.reach_y,
+            size,
+            size};
   }
 
   // Level 0 is the leaves. Entry starts_[level] + i of live_ has a bit for each child of block i.
@@ -147,7 +153,8 @@ class BoxTree {
           live_[starts_[level] + i] = (1u << count) - 1;
           if (level == top_) break;
           Node leaf;
-          if (level == 0) IVYOLO_FOR_LANES(lane, kLanes) leaf.set(lane, bounds_of(leaves_[i][lane]));
+          if (level == 0)
+            IVYOLO_FOR_LANES(lane, kLanes) leaf.set(lane, bounds_of(leaves_[i][lane]));
           const Node& node = level == 0 ? leaf : nodes_[starts_[level] - leaves + i];
           nodes_[starts_[level + 1] - leaves + i / kLanes].set(i % kLanes, node.cover(count));
         }

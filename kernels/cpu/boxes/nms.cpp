@@ -18,7 +18,8 @@ std::vector<Keyed> rank_candidates(const T* scores, int64_t count, double thresh
   std::vector<Keyed> ranked;
   if (std::isnan(threshold)) ranked.reserve(count);
   for (int64_t i = 0; i < count; ++i) {
-    if (std::isnan(threshold) || scores[i] > T(threshold)) ranked.push_back({score_key(scores[i]), i});
+    if (std::isnan(threshold) || scores[i] > T(threshold))
+      ranked.push_back({score_key(scores[i]), i});
   }
   sort_by_key(ranked);
   return ranked;

@@ -42,7 +42,8 @@ class Gate {
         const T gate = sigmoid(c.offset[0]);
         T gates[kLanes];
         IVYOLO_FOR_LANES(lane, kLanes) gates[lane] = gate;
-        if (!one_channel_) IVYOLO_FOR_LANES(lane, kLanes) gates[lane] = sigmoid(c.offset[lane]);
+        if (!one_channel_)
+          IVYOLO_FOR_LANES(lane, kLanes) gates[lane] = sigmoid(c.offset[lane]);
         for_rows([&](int64_t i, int lane) { values[i] *= gates[lane]; });
       }
     });
@@ -153,7 +154,8 @@ class Gate {
     double sums[kLanes], squares[kLanes];
     std::fill(values + size_, values + padded_size_, T(0));
     sum_rows(sums, squares, [&](int64_t i, int) { return std::pair(values[i], T(0)); });
-    IVYOLO_FOR_LANES(lane, kLanes) c.mean[lane] = T(sums[lane] * per_pixel), c.inverse_std[lane] = 0;
+    IVYOLO_FOR_LANES(lane, kLanes)
+      c.mean[lane] = T(sums[lane] * per_pixel), c.inverse_std[lane] = 0;
     if (c.any_spatial) {
       std::fill(values + size_, values + padded_size_, c.mean[0]);
       sum_rows(sums, squares, [&](int64_t i, int lane) {

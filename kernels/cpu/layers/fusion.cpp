@@ -2,8 +2,8 @@
 // tensor crosses the memory bus once however many loops visit it.
 #include <array>
 
-#include "cpu/loops.h"
 #include "cpu/layers/numbers.h"
+#include "cpu/loops.h"
 
 namespace ivyolo::cpu {
 namespace {

@@ -79,7 +79,8 @@ class Passes {
           }
         }
         IVYOLO_FOR_LANES(lane, kBlock) out[i + lane] = best[lane];
-        if constexpr (kWinners) IVYOLO_FOR_LANES(lane, kBlock) winners[i + lane] = winner[lane];
+        if constexpr (kWinners)
+          IVYOLO_FOR_LANES(lane, kBlock) winners[i + lane] = winner[lane];
       }
     });
   }

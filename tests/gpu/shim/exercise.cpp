@@ -23,7 +23,8 @@ static Floats scene(int64_t count, float side) {
   const auto unit = [] { return std::uniform_real_distribution<float>()(engine); };
   Floats boxes;
   for (int64_t i = 0; i < count; ++i) {
-    boxes.insert(boxes.end(), {side * unit(), side * unit(), 8 + 8 * unit(), 8 + 8 * unit(), unit()});
+    boxes.insert(boxes.end(),
+                 {side * unit(), side * unit(), 8 + 8 * unit(), 8 + 8 * unit(), unit()});
   }
   return boxes;
 }
@@ -85,7 +86,8 @@ static void picks() {
                      labels.data(), chosen.data(), ious.data(), alignments.data(), ignored.data(),
                      1, anchors, 1, targets, top_k, 32, 32, 4, 2, 8);
   for (size_t i = 0; i < chosen.size(); ++i) {
-    expect(ious[i] == (chosen[i] < 0 ? 0 : plain_iou(wanted, i / top_k, predicted, chosen[i])), "pick");
+    expect(ious[i] == (chosen[i] < 0 ? 0 : plain_iou(wanted, i / top_k, predicted, chosen[i])),
+           "pick");
   }
   expect(std::accumulate(ignored.begin(), ignored.end(), 0) > 0, "ignored");
 }

@@ -79,5 +79,5 @@ def _check_version(path: AnyPath, version: str | None) -> None:
         raise InputError(f"{path}: a safetensors file, but not an ivyolo checkpoint")
     if version != str(FORMAT_VERSION):
         raise InputError(
-            f"{path}: checkpoint format {version}, but this ivyolo reads {FORMAT_VERSION}; upgrade it"
+            f"{path}: checkpoint format {version}, but ivyolo reads {FORMAT_VERSION}; upgrade it"
         )

@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs, so that ``--help`` does not wait for torch."""
+"""The command line. Each command imports what it needs, so ``--help`` does not wait for torch."""
 
 import json
 import logging

@@ -65,7 +65,7 @@ class Detector:
         device: str | torch.device | None = None,
         precision: str = "auto",
     ) -> "Detector":
-        """From a checkpoint or an exported ``.onnx`` file, by default at the size it was trained at."""
+        """From a checkpoint or an exported ``.onnx`` file, by default at its training size."""
         if Path(path).suffix.lower() == ".onnx":
             return cls(OnnxEngine(Path(path), image_size, device, precision))
         checkpoint = Checkpoint.load(path)
@@ -87,7 +87,7 @@ class Detector:
         return max(1, min(32, pixels // self.image_size**2))
 
     @overload
-    def __call__(
+    def __call__(  # type: ignore[overload-overlap]
         self,
         visible: ImageLike | None,
         infrared: ImageLike | None,

@@ -55,8 +55,8 @@ def _quietly() -> Iterator[None]:
 def export_onnx(weights: AnyPath, out: AnyPath) -> None:
     """Write a checkpoint's network as the new file ``out``, in standard operators and float32.
 
-    The inputs are ``visible`` ``[N, 3, H, W]`` and ``infrared`` ``[N, 1, H, W]`` in 0..1, with any N
-    and any multiples of 32. The outputs are ``boxes`` ``[N, A, 5]`` and ``scores``
+    The inputs are ``visible`` ``[N, 3, H, W]`` and ``infrared`` ``[N, 1, H, W]`` in 0..1, with any
+    N and any multiples of 32. The outputs are ``boxes`` ``[N, A, 5]`` and ``scores``
     ``[N, A, classes]``, before NMS. The metadata holds the names and the preparation, as JSON.
     """
     require_packages("onnx", "onnxscript")

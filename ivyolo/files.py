@@ -41,7 +41,7 @@ def read_json(path: AnyPath) -> Any:
 
 @contextlib.contextmanager
 def replacing(path: AnyPath) -> Iterator[Path]:
-    """Yield a path to write, which takes the place of ``path`` only once it is whole and on disk."""
+    """Yield a path to write, which replaces ``path`` only once it is whole and on disk."""
     path = Path(path)
     partial = path.with_name(f".partial.{path.name}")
     try:

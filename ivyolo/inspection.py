@@ -109,8 +109,9 @@ def as_text(report: dict[str, Any]) -> str:
         sizes, kind = split["image_sizes"], "rotated" if split["rotated"] else "upright"
         rows = ([label, *own.values()] for label, own in split["classes"].items())
         lines += [
-            f"{name}: {split['pairs']} pairs ({split['origin']}), {split['without_objects']} without"
-            f" objects, in {', '.join(sizes) if len(sizes) <= 3 else f'{len(sizes)} sizes'}",
+            f"{name}: {split['pairs']} pairs ({split['origin']}), {split['without_objects']}"
+            " without objects, in"
+            f" {', '.join(sizes) if len(sizes) <= 3 else f'{len(sizes)} sizes'}",
             f"{kind} boxes, {split['ignored_boxes']} ignored; a box's size is the root of its area",
             table([["class", "boxes", "smallest", "median", "largest"], *rows]),
             "",

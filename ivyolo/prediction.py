@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -42,7 +43,10 @@ def write_predictions(
     if first is None:
         raise InputError("no frame could be read")
     folder.mkdir(parents=True, exist_ok=True)
-    openers = [_json_lines, *(_FORMATS[name] for name in dict.fromkeys(formats))]
+    openers: list[Callable[..., Any]] = [
+        _json_lines,
+        *(_FORMATS[name] for name in dict.fromkeys(formats)),
+    ]
     if pictures:
         openers.append(_pictures if first[0].time is None else _video)
 
@@ -184,4 +188,4 @@ def _dota(folder: Path, _: Moment, first: Detections) -> Iterator[Writer]:
     yield write
 
 
-_FORMATS = {"yolo": _yolo, "coco": _coco, "dota": _dota}
+_FORMATS: dict[str, Callable[..., Any]] = {"yolo": _yolo, "coco": _coco, "dota": _dota}

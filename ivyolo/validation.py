@@ -39,7 +39,7 @@ CONDITIONS: dict[str, Callable[[np.ndarray, np.ndarray], Images]] = {
 class Outcome(NamedTuple):
     """One frame's labels and detections, as plain arrays."""
 
-    index: int
+    frame: int
     corners: np.ndarray
     rows: np.ndarray  # box, score and the detector's label
 
@@ -79,8 +79,8 @@ def tabulate(
     """Classes go by name. A detection of a class that the data set lacks is left out."""
     if not outcomes:
         raise InputError(f"{dataset.frames[0].visible}: neither it nor any other pair can be read")
-    outcomes = sorted(outcomes, key=lambda outcome: outcome.index)
-    frames = [dataset.frames[outcome.index] for outcome in outcomes]
+    outcomes = sorted(outcomes, key=lambda outcome: outcome.frame)
+    frames = [dataset.frames[outcome.frame] for outcome in outcomes]
     truth = Truth.of(dataset, frames, [outcome.corners for outcome in outcomes])
     rows = np.concatenate([outcome.rows for outcome in outcomes])
     images = np.repeat(np.arange(len(outcomes)), [len(outcome.rows) for outcome in outcomes])
@@ -107,11 +107,11 @@ def evaluate(
     out: AnyPath | None = None,
     save: Sequence[str] = (),
 ) -> Scores:
-    """Score ``weights`` (a file or a Detector), or else a result file of ``detections``, on ``data``.
+    """Score ``weights`` (a file or a Detector), or a result file of ``detections``, on ``data``.
 
     A result file needs only labels. ``condition`` is ``pair``, ``infrared-only``, ``visible-only``,
-    or ``shifted`` for an infrared image 4 pixels to the right. A new folder ``out`` gets the scores,
-    the curves, the confusion matrix, and the detections in each format of ``save``.
+    or ``shifted`` for an infrared image 4 pixels to the right. A new folder ``out`` gets the
+    scores, the curves, the confusion matrix, and the detections in each format of ``save``.
     """
     check_protocol(protocol)
     if data is None or (weights is None) == (detections is None):

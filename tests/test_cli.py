@@ -11,7 +11,10 @@ from tests.data.support import write
 
 
 def test_help_needs_no_torch():
-    code = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); from ivyolo.cli import main; main()"
+    code = (
+        "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules));"
+        " from ivyolo.cli import main; main()"
+    )
     assert subprocess.check_output(
         [sys.executable, "-c", code, "train", "--help"], text=True
     ).endswith("False\n")

@@ -62,7 +62,7 @@ class Classes:
         labels = np.array(positions, dtype=np.int64)
         skipped += [Skipped("label with no box", rows.where(place)) for place in rows.boxless]
         if _DROPPED in positions or _REGION in positions:
-            for row in np.flatnonzero(labels == _DROPPED):
+            for row in np.flatnonzero(labels == _DROPPED).tolist():
                 detail = f"{rows.where(rows.places[row])}: {rows.classes[row]}"
                 skipped.append(Skipped("label of an unused class", detail))
             table[labels == _REGION, 8] = Kind.REGION

@@ -170,6 +170,6 @@ class PairedDataset:
         if self.homography is None and (frame.annotation.relative or sizes[0] == sizes[1]):
             return 0
         raise InputError(
-            f"{frame.visible}: the two images' pixels differ, and nothing tells which one the labels"
+            f"{frame.visible}: the two images' pixels differ, and nothing tells which the labels"
             " were drawn on. Write `labels_from: visible` or `labels_from: infrared` in a YAML file"
         )

@@ -114,8 +114,8 @@ def labels_beside(
         found = [path for path in search() if path.is_file() or _holds_labels(path)]
         if len(found) > 1:
             raise InputError(
-                f"{visible}: its labels could be {' or '.join(map(str, found))}. Say which in a YAML"
-                " file, with `labels:`, or `train_labels:` and `val_labels:`"
+                f"{visible}: its labels could be {' or '.join(map(str, found))}. Say which in a"
+                " YAML file, with `labels:`, or `train_labels:` and `val_labels:`"
             )
         if found:
             return found[0], camera
@@ -150,6 +150,6 @@ def discover(root: Path, labels_from: str | None, labels: Path | None) -> dict[s
             return splits
     found_here = ", ".join(path.name for path in find(root, "*")[:8]) or "nothing"
     raise InputError(
-        f"{root}: found {found_here}, but no pair of visible and infrared folders. Write a YAML file"
-        f" with {EXAMPLE}"
+        f"{root}: found {found_here}, but no pair of visible and infrared folders. Write a YAML"
+        f" file with {EXAMPLE}"
     )

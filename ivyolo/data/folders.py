@@ -19,13 +19,14 @@ def is_clutter(name: str) -> bool:
 def find(root: Path, pattern: str) -> list[Path]:
     """What matches ``pattern``, parts of which may hold ``*``, below ``root``."""
     found = [root]
-    for part in pattern.lower().split("/"):
+    for part in pattern.split("/"):
+        matches = re.compile(fnmatch.translate(part.replace("[", "[[]")), re.IGNORECASE).match
         found = [
             folder / name
             for folder in found
             if folder.is_dir()
-            for name in sorted(os.listdir(folder))  # noqa: PTH208 (folders of images are long)
-            if not is_clutter(name) and fnmatch.fnmatchcase(name.lower(), part.replace("[", "[[]"))
+            for name in sorted(filter(matches, os.listdir(folder)))  # noqa: PTH208 (it may be long)
+            if not is_clutter(name)
         ]
     return found
 

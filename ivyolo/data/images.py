@@ -113,7 +113,7 @@ def as_visible(image: ImageLike) -> np.ndarray:
 
 
 def as_infrared(image: ImageLike) -> np.ndarray:
-    """8-bit grey. 8-bit levels stay as they are, even when divided by 255; all else is stretched."""
+    """8-bit grey. 8-bit levels stay as they are, even when divided by 255; others are stretched."""
     array = _as_array("infrared", image)
     if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
         levels = array.astype(np.float32) * 255
@@ -128,8 +128,8 @@ def as_infrared(image: ImageLike) -> np.ndarray:
 def stretch(thermal: np.ndarray) -> np.ndarray:
     """Spread the middle 99% of a raw thermal image over 0..255.
 
-    The range is measured on a 3 x 3 median, so that stuck pixels and dead lines do not count however
-    many they are. What is not finite becomes 0.
+    The range is measured on a 3 x 3 median, so that stuck pixels and dead lines do not count,
+    however many they are. What is not finite becomes 0.
     """
     values = np.ascontiguousarray(thermal, dtype=np.float32)
     finite = np.isfinite(values)

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ivyolo.allocator import collector_paused
 from ivyolo.data import pairing, settings
 from ivyolo.data.classes import Classes, names_in
 from ivyolo.data.dataset import Frame, PairedDataset, Skipped, report
@@ -39,13 +40,14 @@ def open_dataset(path: AnyPath, split: str = "val", *, homography: Any = None) -
     return dataset
 
 
+@collector_paused()
 def open_labels(path: AnyPath, split: str = "val", *, homography: Any = None) -> PairedDataset:
-    """Like ``open_dataset``, but also takes labels alone: a COCO file, or a folder of label files."""
+    """Like ``open_dataset``, but also takes labels alone: a COCO file or a folder of labels."""
     path = Path(path)
     if path.suffix.lower() == ".json":
         file = coco.read(path)
         entries = [
-            _Entry(_stem(name), None, None, lambda r=rows: r, None) for name, rows in file.images
+            _Entry(_stem(name), None, None, _given(rows), None) for name, rows in file.images
         ]
         conventions = (
             KAIST if file.is_kaist else Conventions(list(dict.fromkeys(file.categories.values())))
@@ -55,7 +57,7 @@ def open_labels(path: AnyPath, split: str = "val", *, homography: Any = None) ->
         folder = find_first(path, "labelTxt", "annotations", "labels") or path
         files = sorted(_label_files(folder, None).values(), key=lambda f: natural_order(f.name))
         parsed = [(name, _read_labels(file, None)) for name, file in files]
-        entries = [_Entry(name, None, None, lambda r=rows: r, None) for name, rows in parsed]
+        entries = [_Entry(name, None, None, _given(rows), None) for name, rows in parsed]
         kaist = all(re.match(r"set\d\d", name) for name, _ in parsed)
         conventions, categories = (
             KAIST if kaist else Conventions(names_in(r for _, r in parsed)),
@@ -109,6 +111,7 @@ class Collection:
         """The split that must be divided, where there is none to validate on."""
         return self._stated[0] if self._stated in (["train"], [UNSPLIT]) else None
 
+    @collector_paused()
     def split(self, name: str) -> PairedDataset:
         name = next((split for split, words in SPLIT_WORDS.items() if name.lower() in words), name)
         chosen, origin = [name], f"{name} split"
@@ -213,7 +216,7 @@ class Collection:
         if place.is_file():
             file = coco.read(place)
             self._categories |= file.categories
-            return {name: (f"{place}: {name}", lambda r=rows: r) for name, rows in file.images}
+            return {name: (f"{place}: {name}", _given(rows)) for name, rows in file.images}
         label_format = self.description.conventions.label_format
         return {
             key: (file.path, _Once(file.path, label_format))
@@ -233,6 +236,10 @@ class _Once:
     def __call__(self) -> Rows:
         self._rows = self._rows or _read_labels(self._path, self._format)
         return self._rows
+
+
+def _given(rows: Rows) -> Callable[[], Rows]:
+    return lambda: rows
 
 
 def _stem(name: str) -> str:

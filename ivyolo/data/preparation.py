@@ -26,7 +26,7 @@ def pack(visible: np.ndarray | None, infrared: np.ndarray | None) -> np.ndarray:
     """Height x width x (R, G, B, infrared). One of the two may be absent."""
     if visible is None:
         assert infrared is not None
-        packed = np.full((*infrared.shape, 4), BLANK, np.uint8)
+        packed: np.ndarray = np.full((*infrared.shape, 4), BLANK, np.uint8)
     else:
         packed = cv2.cvtColor(visible, cv2.COLOR_RGB2RGBA)
     cv2.insertChannel(

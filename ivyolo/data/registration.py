@@ -44,7 +44,7 @@ class Registration:
             raise InputError(
                 f"{subject}: the visible image is {visible[0]}x{visible[1]} and the infrared one"
                 f" {infrared[0]}x{infrared[1]}, so the cameras do not see the same view. Fit a"
-                " homography with `ivyolo register`, and give it in the YAML file or as --homography"
+                " homography with `ivyolo register`, and give it in a YAML file or as --homography"
             )
         return cls(visible, np.eye(3), scaling(infrared, visible))
 
@@ -75,7 +75,7 @@ def _warp(image: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
 
 
 def as_homography(value: Any, subject: object = "homography") -> np.ndarray | None:
-    """From a 3 x 3 matrix, nine numbers in a list or a string, or a file from ``ivyolo register``."""
+    """From a 3 x 3 matrix, nine numbers as a list or text, or a file from ``ivyolo register``."""
     if value is None:
         return None
     try:

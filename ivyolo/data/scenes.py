@@ -34,7 +34,9 @@ def make_scene(
     """A visible and an infrared image, with boxes and labels. A quarter of the objects are lost in
     shadow, and a quarter are as cold as the ground."""
     large = size[0] * _ZOOM, size[1] * _ZOOM
-    visible = _ground(random, large, 3) + random.uniform(70, 130) * np.float32([1, 1.08, 0.9])
+    visible = _ground(random, large, 3) + random.uniform(70, 130) * np.array(
+        [1, 1.08, 0.9], np.float32
+    )
     infrared = _ground(random, large, 1) + np.float32(random.uniform(50, 100))
     placed: list[np.ndarray] = []
     labels = []

@@ -180,11 +180,11 @@ class _Settings:
         infrared = infrared or discovery.infrared_beside(visible.absolute())
         if infrared is None:
             raise InputError(f"{self.file}: found no infrared folder for {visible}; add {split}_ir")
-        found = labels, self.labels_from
+        camera = self.labels_from
         if labels is None:
             places = self.root, visible.absolute(), infrared.absolute()
-            found = discovery.labels_beside(*places, split, self.labels_from)
-        return Source(visible, infrared, *found, selection)
+            labels, camera = discovery.labels_beside(*places, split, camera)
+        return Source(visible, infrared, labels, camera, selection)
 
     def _folder_of(self, path: Path, lines: list[tuple[int, str]]) -> Path:
         """The folder that holds all the images of a list."""

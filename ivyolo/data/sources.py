@@ -66,7 +66,7 @@ def open_sources(
         return _noting_absences(_live(sources), sources), True
     paths = [None if source is None else Path(source) for source in sources]  # type: ignore[arg-type]
     if kinds[0] == "video":
-        videos = [path and Video(path) for path in paths]
+        videos = [Video(path) if path else None for path in paths]
         return _noting_absences(_in_step(videos, offset), sources), False
     return (_folders if kinds[0] == "folder" else _images)(paths), False
 
@@ -141,7 +141,8 @@ class _Playhead:
 def _in_step(videos: Sequence[Video | None], offset: float) -> Generator[Moment, None, None]:
     """The faster video sets the pace, and the other's frames are added where it has none."""
     heads = [
-        video and _Playhead(video, shift) for video, shift in zip(videos, (0, offset), strict=True)
+        _Playhead(video, shift) if video else None
+        for video, shift in zip(videos, (0, offset), strict=True)
     ]
     lead, *others = sorted(filter(None, heads), key=lambda head: round(head.period, 4))
     other = others[0] if others else None
@@ -163,7 +164,9 @@ def _in_step(videos: Sequence[Video | None], offset: float) -> Generator[Moment,
     def read(numbered: tuple[int, float, list[np.ndarray | None]]) -> Moment:
         return _moment(str(numbered[0]), numbered[2], numbered[1], 1 / lead.period)
 
-    frames = ((n, t, [head and head.nearest(t) for head in heads]) for n, t in enumerate(times()))
+    frames = (
+        (n, t, [head.nearest(t) if head else None for head in heads]) for n, t in enumerate(times())
+    )
     yield from _prefetched(map(read, frames))
     ends = [head.before.time + head.period for head in heads if head and head.before]
     if other and abs(ends[0] - ends[1]) > other.period:

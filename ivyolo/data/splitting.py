@@ -20,7 +20,8 @@ def hold_out(names: Sequence[str]) -> tuple[list[bool], str]:
     """
     sequences = [re.sub(r"[0-9]+[^0-9/]*$", "", name.casefold()) for name in names]
     lengths = Counter(sequences)
-    wanted, chosen, total, seen = len(names) / _HELD_OUT_OF, set(), 0, 0
+    wanted, total, seen = len(names) / _HELD_OUT_OF, 0, 0
+    chosen: set[str] = set()
     if 2 <= len(lengths) <= len(names) / 2:
         for sequence, length in lengths.items():
             seen += length

@@ -45,7 +45,7 @@ def _open(source: AnyPath | int) -> cv2.VideoCapture:
     if not is_live(source):
         capture = cv2.VideoCapture(os.fsencode(Path(source).absolute()), cv2.CAP_FFMPEG)  # type: ignore[arg-type, call-overload]
     else:
-        capture = cv2.VideoCapture(int(source) if str(source).isdecimal() else str(source))  # type: ignore[arg-type, call-overload]
+        capture = cv2.VideoCapture(int(source) if str(source).isdecimal() else str(source))  # type: ignore[arg-type]
     if not capture.isOpened():
         raise InputError(f"{shown(source)}: cannot be opened as an image, a video or a camera")
     if capture.get(cv2.CAP_PROP_FRAME_WIDTH) * capture.get(cv2.CAP_PROP_FRAME_HEIGHT) > MOST_PIXELS:

@@ -36,7 +36,7 @@ def confusion_matrix(truth: Truth, found: Found) -> np.ndarray:
     scored = np.append(counted, True)[taken]
     np.add.at(matrix, (np.append(truth.labels, nothing)[taken[scored]], found.labels[scored]), 1)
     missed = np.setdiff1d(np.flatnonzero(counted), taken)
-    np.add.at(matrix, (truth.labels[missed], nothing), 1)
+    np.add.at(matrix[:, nothing], truth.labels[missed], 1)
     return matrix
 
 

@@ -45,9 +45,8 @@ class Contest:
             found = found[ranks_within(found.images * classes + found.labels) < limit]
         # As in pycocotools, equal scores rank by their images' ids.
         ids = [frame.annotation.image_id for frame in truth.frames]
-        by_id = np.argsort(
-            ids if len(set(map(type, ids))) == 1 and None not in ids else range(len(ids))
-        )
+        sortable = len(set(map(type, ids))) == 1 and None not in ids
+        by_id = np.argsort(np.array(ids)) if sortable else np.arange(len(ids))
         order = np.argsort(np.argsort(by_id)[found.images], kind="stable")
         order = order[_by_group_and_score(found.labels[order], found.scores[order])]
         ranked = np.split(order, np.cumsum(np.bincount(found.labels, minlength=classes))[:-1])
@@ -64,7 +63,7 @@ class Contest:
     def curves(
         self, matches: Matches, counted: np.ndarray, blamed: np.ndarray
     ) -> Iterator[ByClass]:
-        """For each setting: ``counted`` is ``[labels, settings]``, ``blamed`` the same of detections."""
+        """``counted`` is ``[labels, settings]``, and ``blamed`` ``[detections, settings]``."""
         rows = np.full(len(self.found), -1)
         rows[matches.detections] = np.arange(len(matches.detections))
         lists = []
@@ -157,8 +156,8 @@ def _probiou(contest: Contest) -> Result:
     regions = truth.kinds == Kind.REGION  # difficult boxes count, as Ultralytics has no such flag
 
     def measure(pairs: Pairs) -> np.ndarray:
-        both = truth.boxes[pairs.truths], found.boxes[pairs.detections]
-        return boxes.probiou(*map(torch.from_numpy, both)).numpy()
+        labelled, detected = truth.boxes[pairs.truths], found.boxes[pairs.detections]
+        return boxes.probiou(torch.from_numpy(labelled), torch.from_numpy(detected)).numpy()
 
     pairs = with_cover(
         contest.measured(measure, ~regions[contest.pairs.truths]), found, truth, regions
@@ -176,7 +175,7 @@ def _kaist(contest: Contest) -> Result:
     counted &= (left >= 5) & (right <= 635) & (top >= 5) & (bottom <= 507)
     sets = [re.search(r"set(\d\d)", frame.name.lower()) for frame in truth.frames]
     known = np.array([bool(found_set) for found_set in sets])
-    day = np.array([bool(s) and int(s[1]) in _KAIST_DAY_SETS for s in sets])
+    day = np.array([s is not None and int(s[1]) in _KAIST_DAY_SETS for s in sets])
     subsets = np.stack((np.ones_like(day), day, known & ~day), axis=1)
 
     pairs = with_cover(contest.pairs, found, truth, ~counted)
@@ -226,8 +225,8 @@ def score(
     notes = []
     if cut := len(found) - len(contest.found):
         notes.append(
-            f"{cut} detections were beyond the limit of {limit} for a class in an image, and were not"
-            " scored; raise it with --max-detections"
+            f"{cut} detections were beyond the limit of {limit} for a class in an image, and were"
+            " not scored; raise it with --max-detections"
         )
     drawn = {truth.names[label]: own[0].precision_at(RECALLS) for label, own in curves.items()}
     return Scores(protocol, len(truth.frames), summary, classes, notes, drawn)

@@ -1,6 +1,5 @@
 """Result files: COCO JSON, DOTA's Task1 files, and KAIST text."""
 
-import gc
 import json
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from ivyolo import boxes as geometry
+from ivyolo.allocator import collector_paused
 from ivyolo.data import pairing
 from ivyolo.data.dataset import class_key
 from ivyolo.data.folders import find
@@ -25,8 +25,9 @@ _LIMIT = 2048 * MEGABYTE
 _TASK = "task1_"
 
 
+@collector_paused()
 def read_results(path: AnyPath, truth: Truth) -> Found:
-    """A .json file is COCO's. A folder, or a file called Task1_*, is DOTA's. All else is KAIST's."""
+    """A .json file is COCO's. A folder or a file called Task1_* is DOTA's. Others are KAIST's."""
     path = Path(path)
     if path.is_dir() or path.name.lower().startswith(_TASK):
         found = _read_dota(path, truth)
@@ -72,17 +73,12 @@ def _from_extents(extents: np.ndarray) -> np.ndarray:
 
 
 def _read_coco(path: Path, truth: Truth) -> Found:
-    collecting = gc.isenabled()
-    gc.disable()  # millions of small objects, and no cycles
     try:
         return _parse_coco(path, truth, read_json(path))
     except KeyError as error:
         raise InputError(f"{path}: not a COCO result file; a detection lacks {error}") from None
     except TypeError:
         raise InputError(f"{path}: not a COCO result file, which is a list of detections") from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _parse_coco(path: Path, truth: Truth, content: Any) -> Found:
@@ -142,7 +138,8 @@ def _read_kaist(path: Path, truth: Truth) -> Found:
     if wrong.any():
         row = int(wrong.argmax())
         raise InputError(
-            f"{path}, line {lines[row]}: image {table[row, 0]:g} is not from 1 to {len(truth.frames)}"
+            f"{path}, line {lines[row]}: image {table[row, 0]:g} is not from 1 to"
+            f" {len(truth.frames)}"
         )
     images = table[:, 0].astype(np.int64) - 1
     return Found(images, np.zeros_like(images), table[:, 5], _from_extents(table[:, 1:5]))

@@ -59,8 +59,8 @@ class Truth:
         positions = np.array([own.get(class_key(name), -1) for name in names], dtype=np.int64)
         if (positions < 0).all():
             raise InputError(
-                f"{owner}: its classes ({', '.join(names[:20])}) have no name in common with the data"
-                f" set's ({', '.join(self.names[:20])}); set `names` in the data set's YAML file"
+                f"{owner}: its classes ({', '.join(names[:20])}) have no name in common with the"
+                f" data set's ({', '.join(self.names[:20])}); set `names` in its YAML file"
             )
         if missing := [self.names[label] for label in np.setdiff1d(self.labels, positions)]:
             log.warning(

@@ -22,9 +22,10 @@ class FoldedBiFusion(nn.Module):
     def __init__(self, layer: ops.BiFusion, dtype: torch.dtype) -> None:
         super().__init__()
         # Blending unit vectors gives each input's share in each blend.
-        units, settings = torch.eye(3).to(layer.weights).unbind(), (layer.weights, layer.eps)
-        down = ops.reference.weighted_fusion(units[:2], *settings)[:2]
-        brackets = ops.reference.cross_fusion(*units, *settings)
+        visible, infrared, top_down = torch.eye(3).to(layer.weights)
+        settings = layer.weights, layer.eps
+        down = ops.reference.weighted_fusion((visible, infrared), *settings)[:2]
+        brackets = ops.reference.cross_fusion(visible, infrared, top_down, *settings)
 
         def spread(block: ops.Conv, shares: Tensor) -> tuple[Tensor, Tensor]:
             weight, bias = _without_norm(block)

@@ -31,7 +31,7 @@ class TorchEngine(Engine):
         if device.type == "cpu":
             expect_large_blocks()
         self._model = fold(model, device, dtype)
-        self._heads: Any = self._model.heads
+        self._heads: list[Any] = list(self._model.heads)
         # The box branches' last convolutions, side by side, to run on the candidates alone.
         self._box_weight = torch.cat([head.box.weight.flatten(1) for head in self._heads])
         self._box_bias = torch.cat([head.box.bias for head in self._heads])

@@ -16,7 +16,7 @@ DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloa
 _MODULES = {"cpu": "ivyolo._cpu", "cuda": "ivyolo._cuda", "triton": "ivyolo.ops._triton"}
 _REMEDIES = {
     "cpu": "install a C++ compiler, then ivyolo again",
-    "cuda": "install a CUDA toolkit that your driver supports, then ivyolo again with IVYOLO_CUDA=1",
+    "cuda": "install a CUDA toolkit to suit your driver, then ivyolo again with IVYOLO_CUDA=1",
     "triton": "install the triton package that matches your torch",
 }
 

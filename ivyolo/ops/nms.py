@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ def nms_rotated_padded(
     indices ``[B, max_detections]``, padded with -1, and their counts ``[B]``. On a GPU nothing
     waits for the host, so the call can be captured in a CUDA graph.
     """
-    limits = {"score_threshold": score_threshold, "max_detections": max_detections}
+    limits: dict[str, Any] = {"score_threshold": score_threshold, "max_detections": max_detections}
     return run_box_op(
         functools.partial(_padded_op, **limits),
         functools.partial(reference.nms_rotated_padded, **limits),
@@ -83,7 +84,7 @@ def _run(
     )
 
 
-def _indices(boxes: Tensor, *shape: int) -> Tensor:
+def _indices(boxes: Tensor, *shape: int | torch.SymInt) -> Tensor:
     return torch.empty(shape, dtype=torch.int64, device=boxes.device)
 
 

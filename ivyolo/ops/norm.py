@@ -1,4 +1,4 @@
-"""Batch norm in training mode, fused with the SiLU that follows it. Its reference is torch's own."""
+"""Batch norm in training mode, fused with the SiLU that follows it. The reference is torch's."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Augmentation. The host draws the random numbers and moves the boxes; the device moves the pixels.
 
 A batch's pictures are stacked into one tall atlas, and each training image samples up to four of
-them in a single warp that both cameras share. So a mosaic costs no more decoding than a plain image.
+them in a single warp that both cameras share. A mosaic costs no more decoding than a plain image.
 """
 
 import math
@@ -79,7 +79,9 @@ def plan(
     colours = [_colour_map(recipe.colour, camera, random) for camera in lost]
     maps = colours, [view.warp for view in views], [view.tiles for view in views]
     atlas = _atlas(pictures, lost, round(recipe.drift * max(canvas)), random)
-    return Plan(*map(torch.from_numpy, (atlas, *(np.float32(m) for m in maps), boxes, labels)))
+    return Plan(
+        *map(torch.from_numpy, (atlas, *(np.array(m, np.float32) for m in maps), boxes, labels))
+    )
 
 
 def _view(

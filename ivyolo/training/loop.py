@@ -110,8 +110,8 @@ def train(config: TrainConfig) -> Run:
             if (epoch + 1) % config.validate_every == 0 or epoch + 1 == config.epochs:
                 first_time = all(earlier["mAP50"] is None for earlier in history)
                 scores = _validate(learner, validation, config, team, first_time)
-            row |= {name: scores and scores[name] for name in ("mAP50", "mAP50-95")}
-            row["images"] = scores and scores.images
+            row |= {name: scores[name] if scores else None for name in ("mAP50", "mAP50-95")}
+            row["images"] = scores.images if scores else None
             history.append(row | {"seconds": round(time.monotonic() - started, 2)})
             if team.leads:
                 _save_epoch(folder, learner, config, history, validated=scores is not None)
@@ -157,14 +157,13 @@ def _train_epoch(
         for step, own in enumerate(plans):
             rate, momentum = schedule(config.recipe, epoch * steps + step, steps, config.epochs)
             losses.append(learner.step(own, images.canvas, rate, momentum))
-            if (
-                step + 1
-            ) % MOST_FAILURES == 0 or step + 1 == steps:  # the only waits for the device
-                failures = int(learner.optimizer.failures)
+            if (step + 1) % MOST_FAILURES == 0 or step + 1 == steps:
+                failures = int(learner.optimizer.failures)  # the only wait for the device
                 if failures >= min(MOST_FAILURES, steps * config.epochs):
                     raise FloatingPointError(
-                        f"the loss was not finite for {failures} steps in a row, in epoch {epoch + 1}."
-                        " Those steps changed nothing; try a lower learning_rate or float32"
+                        f"the loss was not finite for {failures} steps in a row, in epoch"
+                        f" {epoch + 1}. Those steps changed nothing; try a lower learning_rate or"
+                        " float32"
                     )
             advance()
     means = torch.stack(losses).nanmean(0).tolist()

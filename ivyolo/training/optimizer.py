@@ -21,7 +21,7 @@ _FIRST_LOSS_SCALE = 1024.0
 
 
 def _kind(name: str, parameter: Tensor) -> tuple[int, ...]:
-    """0 for hidden convolutions, then their shape as a matrix; 1 for other weights; 2 for the rest."""
+    """0 and the matrix's shape for hidden convolutions; 1 for other weights; 2 for the rest."""
     if parameter.dim() < 2:
         return (2,)
     hidden = name.endswith("conv.weight") and ".stem." not in name
@@ -65,7 +65,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Optimizer:
-    """Updates ``model``, and keeps its running average in ``average``, a model of the same shape."""
+    """Updates ``model``, and keeps its running average in ``average``, a model of its shape."""
 
     def __init__(self, model: IVYOLO, average: IVYOLO, recipe: Recipe, dtype: torch.dtype) -> None:
         self._recipe, self._scales_loss = recipe, dtype == torch.float16

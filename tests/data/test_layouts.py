@@ -19,31 +19,184 @@ ADAS = coco(
 
 # visible, infrared, the other files, the class, whether rotated
 LAYOUTS = {
-    "DroneVehicle": ("val/valimg/1.jpg", "val/valimgr/1.jpg", {"val/vallabelr/1.xml": voc(("feright_car", *POLYGON), ("*", *EDGES), ("car",)), "val/vallabel/1.xml": voc()}, "freight car", True),
-    "FLIR aligned": ("JPEGImages/F_1_RGB.jpg", "JPEGImages/F_1_PreviewData.jpeg", {"JPEGImages/F_1_mask.jpg": 0, "Annotations/F_1_PreviewData.xml": voc(("dog", *EDGES), ("bicycle", *EDGES)), "align_validation.txt": "F_1_PreviewData\r\n", "align_train.txt": "F_9_PreviewData"}, "bicycle", False),
-    "FLIR ADAS": ("val/RGB/F_1.jpg", "val/thermal_8_bit/F_1.jpeg", {"val/thermal_annotations.json": ADAS}, "person", False),
-    "KAIST": ("images/set06/V000/visible/I1.jpg", "images/set06/V000/lwir/I1.jpg", {"annotations/set06_V000_I1.txt": KAIST}, "person", False),
-    "KAIST nested": ("images/set06/V000/visible/I1.jpg", "images/set06/V000/lwir/I1.jpg", {"annotations-xml/set06/V000/I1.xml": "<a><object><name>person</name><bndbox><x>10</x><y>8</y><w>20</w><h>16</h></bndbox></object></a>"}, "person", False),
-    "LLVIP": ("visible/test/1.jpg", "infrared/test/1.jpg", {"Annotations/1.xml": voc(("person", *EDGES))}, "person", False),
+    "DroneVehicle": (
+        "val/valimg/1.jpg",
+        "val/valimgr/1.jpg",
+        {
+            "val/vallabelr/1.xml": voc(("feright_car", *POLYGON), ("*", *EDGES), ("car",)),
+            "val/vallabel/1.xml": voc(),
+        },
+        "freight car",
+        True,
+    ),
+    "FLIR aligned": (
+        "JPEGImages/F_1_RGB.jpg",
+        "JPEGImages/F_1_PreviewData.jpeg",
+        {
+            "JPEGImages/F_1_mask.jpg": 0,
+            "Annotations/F_1_PreviewData.xml": voc(("dog", *EDGES), ("bicycle", *EDGES)),
+            "align_validation.txt": "F_1_PreviewData\r\n",
+            "align_train.txt": "F_9_PreviewData",
+        },
+        "bicycle",
+        False,
+    ),
+    "FLIR ADAS": (
+        "val/RGB/F_1.jpg",
+        "val/thermal_8_bit/F_1.jpeg",
+        {"val/thermal_annotations.json": ADAS},
+        "person",
+        False,
+    ),
+    "KAIST": (
+        "images/set06/V000/visible/I1.jpg",
+        "images/set06/V000/lwir/I1.jpg",
+        {"annotations/set06_V000_I1.txt": KAIST},
+        "person",
+        False,
+    ),
+    "KAIST nested": (
+        "images/set06/V000/visible/I1.jpg",
+        "images/set06/V000/lwir/I1.jpg",
+        {
+            "annotations-xml/set06/V000/I1.xml": "<a><object><name>person</name><bndbox>"
+            "<x>10</x><y>8</y><w>20</w><h>16</h></bndbox></object></a>"
+        },
+        "person",
+        False,
+    ),
+    "LLVIP": (
+        "visible/test/1.jpg",
+        "infrared/test/1.jpg",
+        {"Annotations/1.xml": voc(("person", *EDGES))},
+        "person",
+        False,
+    ),
     "M3FD": ("Vis/1.png", "Ir/1.png", {"Annotation/1.xml": voc(("Lamp", *EDGES))}, "Lamp", False),
-    "M3FD lists": ("vi/1.png", "ir/1.png", {"labels/1.txt": YOLO, "meta/val.txt": "1.png"}, "0", False),
-    "VEDAI": ("Vehicules512/1_co.png", "Vehicules512/1_ir.png", {"Annotations512/1.txt": "20 16 0 23 1 0 10 30 30 10 8 8 24 24\n9 9 1 1 0"}, "boat", True),
-    "cameras first": ("visible/val/1.png", "infrared/val/1.png", {"labels/val/1.txt": YOLO, "labels/classes.txt": "cat\n"}, "cat", False),
-    "beside the images": ("visible/val/1.png", "infrared/val/1.png", {"visible/val/1.txt": YOLO}, "0", False),
-    "split first": ("valid/visible/images/1.png", "valid/infrared/images/1.png", {"valid/visible/labels/1.txt": YOLO}, "0", False),
-    "images first": ("images/visible/val/1.png", "images/infrared/val/1.png", {"labels/visible/val/1.txt": YOLO}, "0", False),
+    "M3FD lists": (
+        "vi/1.png",
+        "ir/1.png",
+        {"labels/1.txt": YOLO, "meta/val.txt": "1.png"},
+        "0",
+        False,
+    ),
+    "VEDAI": (
+        "Vehicules512/1_co.png",
+        "Vehicules512/1_ir.png",
+        {"Annotations512/1.txt": "20 16 0 23 1 0 10 30 30 10 8 8 24 24\n9 9 1 1 0"},
+        "boat",
+        True,
+    ),
+    "cameras first": (
+        "visible/val/1.png",
+        "infrared/val/1.png",
+        {"labels/val/1.txt": YOLO, "labels/classes.txt": "cat\n"},
+        "cat",
+        False,
+    ),
+    "beside the images": (
+        "visible/val/1.png",
+        "infrared/val/1.png",
+        {"visible/val/1.txt": YOLO},
+        "0",
+        False,
+    ),
+    "split first": (
+        "valid/visible/images/1.png",
+        "valid/infrared/images/1.png",
+        {"valid/visible/labels/1.txt": YOLO},
+        "0",
+        False,
+    ),
+    "images first": (
+        "images/visible/val/1.png",
+        "images/infrared/val/1.png",
+        {"labels/visible/val/1.txt": YOLO},
+        "0",
+        False,
+    ),
     "image": ("images/val/1.png", "image/val/1.png", {"labels/val/1.txt": YOLO}, "0", False),
     "imagesIR": ("images/val/1.png", "imagesIR/val/1.png", {"labels/val/1.txt": YOLO}, "0", False),
-    "vis_val": ("images/vis_val/1.png", "images/Ir_val/1.png", {"labels/vis_val/1.txt": YOLO}, "0", False),
-    "both labelled": ("rgb/images/1.png", "ir/images/1.png", {"rgb/labels/1.txt": "", "ir/labels/1.txt": YOLO}, "0", False),
-    "COCO": ("rgb/val/1.png", "thermal/val/1.png", {"annotations/instances_val.json": coco("1.png", {9: "cat"}, (9, [10, 8, 20, 16])), "annotations/instances_train.json": "{}"}, "cat", False),
-    "DOTA": ("val/rgb/1.png", "val/ir/1.png", {"val/labelTxt/1.txt": "gsd:0.1\n10 8 30 8 30 24 10 24 small-car 0"}, "small-car", True),
-    "endings": ("visible/a_rgb.png", "infrared/a_ir.tif", {"labels/a.txt": "0 .125 .125 .375 .125 .375 .375 .125 .375"}, "0", True),
-    "YAML, val as test": ("visible/test/1.png", "infrared/test/1.png", {"labels/test/1.txt": YOLO, "d.yaml": "path: /gone\ntrain: visible/test\nval: visible/test\nnames: {0: no}\ndownload: exit()"}, "no", False),
-    "YAML, val2": ("images/a/1.png", "images/b/1.png", {"labels/a/1.txt": YOLO, "d.yaml": "val: images\\a\nval2: images/b\nnames: [cat]"}, "cat", False),
-    "YAML, all stated": ("x/1.png", "y/1.png", {"z/1.txt": YOLO, "d.yml": "visible: x\ninfrared: y\nlabels: z\nrotated: true\nnames: [cat]"}, "cat", True),
-    "YAML, a list": ("visible/1.png", "infrared/1.png", {"labels/1.txt": YOLO, "visible/2.png": 0, "infrared/2.png": 0, "v.txt": "./visible/1.png\n", "d.yaml": "val: v.txt\nnames: [cat]"}, "cat", False),
-}  # fmt: skip
+    "vis_val": (
+        "images/vis_val/1.png",
+        "images/Ir_val/1.png",
+        {"labels/vis_val/1.txt": YOLO},
+        "0",
+        False,
+    ),
+    "both labelled": (
+        "rgb/images/1.png",
+        "ir/images/1.png",
+        {"rgb/labels/1.txt": "", "ir/labels/1.txt": YOLO},
+        "0",
+        False,
+    ),
+    "COCO": (
+        "rgb/val/1.png",
+        "thermal/val/1.png",
+        {
+            "annotations/instances_val.json": coco("1.png", {9: "cat"}, (9, [10, 8, 20, 16])),
+            "annotations/instances_train.json": "{}",
+        },
+        "cat",
+        False,
+    ),
+    "DOTA": (
+        "val/rgb/1.png",
+        "val/ir/1.png",
+        {"val/labelTxt/1.txt": "gsd:0.1\n10 8 30 8 30 24 10 24 small-car 0"},
+        "small-car",
+        True,
+    ),
+    "endings": (
+        "visible/a_rgb.png",
+        "infrared/a_ir.tif",
+        {"labels/a.txt": "0 .125 .125 .375 .125 .375 .375 .125 .375"},
+        "0",
+        True,
+    ),
+    "YAML, val as test": (
+        "visible/test/1.png",
+        "infrared/test/1.png",
+        {
+            "labels/test/1.txt": YOLO,
+            "d.yaml": "path: /gone\ntrain: visible/test\nval: visible/test\n"
+            "names: {0: no}\ndownload: exit()",
+        },
+        "no",
+        False,
+    ),
+    "YAML, val2": (
+        "images/a/1.png",
+        "images/b/1.png",
+        {"labels/a/1.txt": YOLO, "d.yaml": "val: images\\a\nval2: images/b\nnames: [cat]"},
+        "cat",
+        False,
+    ),
+    "YAML, all stated": (
+        "x/1.png",
+        "y/1.png",
+        {
+            "z/1.txt": YOLO,
+            "d.yml": "visible: x\ninfrared: y\nlabels: z\nrotated: true\nnames: [cat]",
+        },
+        "cat",
+        True,
+    ),
+    "YAML, a list": (
+        "visible/1.png",
+        "infrared/1.png",
+        {
+            "labels/1.txt": YOLO,
+            "visible/2.png": 0,
+            "infrared/2.png": 0,
+            "v.txt": "./visible/1.png\n",
+            "d.yaml": "val: v.txt\nnames: [cat]",
+        },
+        "cat",
+        False,
+    ),
+}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -77,7 +230,8 @@ def test_dronevehicles_margin_is_cut_and_a_crossing_box_keeps_its_angle(tmp_path
 def test_kaists_regions_and_sets(tmp_path):
     rows = (
         KAIST
-        + "people 1 1 9 9 0 0 0 0 0 0 0\nperson? 1 1 9 9 0 0 0 0 0 0 0\nperson 1 1 9 9 0 0 0 0 0 1 0"
+        + "people 1 1 9 9 0 0 0 0 0 0 0\nperson? 1 1 9 9 0 0 0 0 0 0 0\n"
+        + "person 1 1 9 9 0 0 0 0 0 1 0"
     )
     for number in ("05", "11"):
         images = {f"images/set{number}/V000/{camera}/I1.jpg": 9 for camera in ("visible", "lwir")}

@@ -60,7 +60,7 @@ def assert_agree(ours, exact, tolerance):
     for result, truth in zip(ours, exact, strict=True):
         scale = truth.detach().nan_to_num(0, 0, 0).abs().max().item() if truth.numel() else 0
         if truth.dim() == 1:
-            # A parameter's gradient sums over the map, and rounds as that sum does even if it cancels.
+            # A parameter's gradient is a sum over the map, and rounds so even if it cancels.
             scale = max(scale, math.sqrt(ours[0].numel()) / 20)
         torch.testing.assert_close(
             result.cpu().double(), truth, rtol=0, atol=tolerance * scale, equal_nan=True

@@ -1,5 +1,6 @@
 """One image's labels, as its file has them."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -51,7 +52,7 @@ class Rows:
     rotated: bool = False
     size: tuple[int, int] | None = None
     image_id: int | str | None = None
-    values: list[tuple[float, ...]] = field(default_factory=list)
+    values: "array[float]" = field(default_factory=lambda: array("d"))  # the table, row by row
     classes: list[str | int] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     unit: str = "line"  # what `places` counts
@@ -64,7 +65,7 @@ class Rows:
         self, place: int, name: str | int, corners: Sequence[float], kind: int = 0
     ) -> None:
         self.rotated = True
-        self._add(place, name, (*corners, kind, 0, np.nan))
+        self._add(place, name, [*corners, kind, 0, np.nan])
 
     def add_upright(
         self,
@@ -78,11 +79,11 @@ class Rows:
         x0, y0, x1, y1 = xyxy
         if x1 < x0 or y1 < y0:
             raise InputError(f"{self.where(place)}: the box has a negative width or height")
-        self._add(place, name, (x0, y0, x1, y0, x1, y1, x0, y1, kind, occlusion, area))
+        self._add(place, name, [x0, y0, x1, y0, x1, y1, x0, y1, kind, occlusion, area])
 
-    def _add(self, place: int, name: str | int, values: tuple[float, ...]) -> None:
-        if len(self.values) == MOST_LABELS:
+    def _add(self, place: int, name: str | int, values: list[float]) -> None:
+        if len(self.classes) == MOST_LABELS:
             raise InputError(f"{self.path}: more than the limit of {MOST_LABELS} labels an image")
-        self.values.append(values)
+        self.values.fromlist(values)
         self.classes.append(name)
         self.places.append(place)

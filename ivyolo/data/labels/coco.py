@@ -73,6 +73,6 @@ def _add(rows: Rows, place: int, name: str, entry: dict[str, Any], region: bool)
         rows.add_corners(place, name, corners.flatten().tolist(), kind)
         return
     x, y, w, h = values
-    (occlusion,) = numbers([entry.get("occlusion") or 0], rows.path, place, rows.unit)
+    (occlusion,) = numbers([entry.get("occlusion") or "0"], rows.path, place, rows.unit)
     area = entry["area"] if isinstance(entry.get("area"), int | float) else math.nan
     rows.add_upright(place, name, (x, y, x + w, y + h), kind, occlusion, area)

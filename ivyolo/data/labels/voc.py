@@ -1,5 +1,6 @@
 """Pascal VOC XML, with DroneVehicle's polygons and KAIST's x, y, w, h."""
 
+from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from ivyolo.data.labels.annotation import Kind, Rows
@@ -27,25 +28,27 @@ def read(path: str) -> Rows:
     return rows
 
 
+def _values(
+    rows: Rows, place: int, element: ElementTree.Element, tags: Iterable[str]
+) -> list[float]:
+    return numbers(list(map(element.findtext, tags)), rows.path, place, rows.unit)
+
+
 def _add(rows: Rows, place: int, item: ElementTree.Element) -> None:
     name = item.findtext("name", "").strip()
     if not name:
         raise InputError(f"{rows.where(place)}: has no name")
     difficult = item.findtext("difficult", "").strip().lower() in ("1", "true")
     kind = Kind.DIFFICULT if difficult else Kind.OBJECT
-
-    def values(element: ElementTree.Element, tags: tuple[str, ...]) -> list[float]:
-        return numbers(list(map(element.findtext, tags)), rows.path, place, rows.unit)
-
     if (polygon := item.find("polygon")) is not None and polygon.find("x4") is not None:
-        rows.add_corners(place, name, values(polygon, _POLYGON), kind)
+        rows.add_corners(place, name, _values(rows, place, polygon, _POLYGON), kind)
     elif (box := item.find("bndbox")) is None or len(box) == 0:
         rows.boxless.append(place)
     else:
         if box.find("w") is None:
-            edges = values(box, _EDGES)
+            edges = _values(rows, place, box, _EDGES)
         else:
-            x, y, w, h = values(box, _EXTENT)
+            x, y, w, h = _values(rows, place, box, _EXTENT)
             edges = [x, y, x + w, y + h]
         occlusion = item.findtext("occlusion", "")
         rows.add_upright(place, name, edges, kind, float(occlusion) if is_number(occlusion) else 0)

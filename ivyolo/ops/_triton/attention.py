@@ -201,7 +201,8 @@ def _launch(kernel: triton.JITFunction, tensors: tuple[Any, ...], sizes: tuple[A
     launch(
         kernel,
         batch * triton.cdiv(channels, block_c) if pixels else 0,
-        *(*tensors, pixels, channels, channels_last, width, eps, block_p, block_c),
+        *tensors,
+        *(pixels, channels, channels_last, width, eps, block_p, block_c),
         num_warps=warps,
     )
 

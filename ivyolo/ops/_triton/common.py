@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 def launch(kernel: Any, programs: int, first: torch.Tensor, *arguments: Any, **meta: Any) -> None:
-    """Run ``programs`` programs on the device of ``first``, which is the kernel's first argument."""
+    """Run ``programs`` programs on the device of ``first``, the kernel's first argument."""
     if programs:
         with torch.cuda.device(first.get_device()):
             kernel[(programs,)](first, *arguments, **meta)

@@ -34,6 +34,13 @@ IVYOLO_INLINE S from_key(Key<S> key) {
 // A pass along one axis of a tile: `step` elements from one tap to the next.
 struct Axis {
   int64_t step, radius;
+
+  // Calls visit(tap) in order. The usual window is unrolled.
+  template <class K, class Visit>
+  IVYOLO_INLINE void for_taps(const Visit& visit) const {
+    if (radius == 2) return visit(K(-2)), visit(K(-1)), visit(K(0)), visit(K(1)), visit(K(2));
+    for (K tap = K(-radius); tap <= K(radius); ++tap) visit(tap);
+  }
 };
 
 // The passes over a tile. They run in whole blocks, and so into the margin of each buffer.
@@ -69,7 +76,7 @@ class Passes {
       for (int64_t i = 0, end = size; i < end; i += kBlock) {
         K best[kBlock], winner[kBlock];
         IVYOLO_FOR_LANES(lane, kBlock) best[lane] = kPadding<K>, winner[lane] = 0;
-        for (K tap = K(-axis.radius); tap <= K(axis.radius); ++tap) {
+        axis.for_taps<K>([&](K tap) {
           const K* source = in + i + tap * axis.step;
           IVYOLO_FOR_LANES(lane, kBlock) {
             const bool inside = !kAcross || (tap >= first[i + lane]) & (tap <= last[i + lane]);
@@ -77,7 +84,7 @@ class Passes {
             if constexpr (kWinners) winner[lane] = value > best[lane] ? tap : winner[lane];
             best[lane] = at_least(value, best[lane]);
           }
-        }
+        });
         IVYOLO_FOR_LANES(lane, kBlock) out[i + lane] = best[lane];
         if constexpr (kWinners)
           IVYOLO_FOR_LANES(lane, kBlock) winners[i + lane] = winner[lane];
@@ -88,17 +95,17 @@ class Passes {
   // Gives each element the gradients of the windows that it won. The margin of `grad` is zero.
   template <class T>
   void route(Axis axis, const K* winners, const T* grad, T* out) const {
-    vectorised([&] {
+    vectorised([=] {
       for (int64_t i = 0, end = size; i < end; i += kBlock) {
         T sum[kBlock];
         IVYOLO_FOR_LANES(lane, kBlock) sum[lane] = 0;
-        for (K tap = K(-axis.radius); tap <= K(axis.radius); ++tap) {
+        axis.for_taps<K>([&](K tap) {
           const int64_t window = i - tap * axis.step;
           IVYOLO_FOR_LANES(lane, kBlock) {
             const T share = grad[window + lane];
             sum[lane] += winners[window + lane] == tap ? share : T(0);
           }
-        }
+        });
         IVYOLO_FOR_LANES(lane, kBlock) out[i + lane] = sum[lane];
       }
     });

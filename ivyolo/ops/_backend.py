@@ -60,8 +60,14 @@ def _has_kernel(device: torch.device, gpu_family: _native.Family, required: bool
     return not problem
 
 
+def _is_exporting() -> bool:
+    """Must be run, not traced: under torch 2.11 a traced is_exporting() is always true."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 # What torch.compiler.assume_constant_result does, without the second that it takes to import.
-_has_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (_has_kernel, _is_exporting):
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:
@@ -69,7 +75,7 @@ def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:
     backend = _choice.backend
     if backend == "reference" or not isinstance(tensor, Tensor):
         return False
-    if backend == "auto" and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+    if backend == "auto" and _is_exporting():
         return False
     return _has_kernel(tensor.device, gpu_family, backend == "fused")
 

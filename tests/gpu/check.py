@@ -23,7 +23,7 @@ DOCTOR = [sys.executable, "-m", "ivyolo", "doctor"]
 
 
 def run(name, command, deadline):
-    """Returns the verdict, and the output's last line. ``deadline`` is in seconds from the start."""
+    """The name, the verdict and the output's last line. ``deadline`` is seconds from the start."""
     log = OUT / f"{name}.log"
     with (
         log.open("w") as file,

@@ -11,10 +11,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import cv2
 import numpy as np
-import torch
 
 from bench.pages import rewrite_table
 from ivyolo import Detector, TrainConfig, boxes, evaluate, train
@@ -22,6 +22,7 @@ from ivyolo.allocator import keep_freed_memory
 from ivyolo.data import open_dataset
 from ivyolo.data.images import write_image
 from ivyolo.data.preparation import BLANK
+from ivyolo.detector import IOU
 from ivyolo.files import write_json
 from ivyolo.training.config import PRESETS, Recipe
 from ivyolo.validation import CONDITIONS
@@ -78,7 +79,7 @@ def trained(name: str, data: Path, out: Path) -> tuple[Detector, Path]:
     return Detector.load(train(replace(config, **RUNS[name])).last), data
 
 
-def figures(detector: Detector, data: Path, **options: str) -> list[float]:
+def figures(detector: Detector, data: Path, **options: Any) -> list[float]:
     scores = evaluate(detector, data, **options)
     return [scores["mAP50"], scores["mAP50-95"]]
 
@@ -98,6 +99,19 @@ def write_tables(data: Path, out: Path) -> None:
         ["Run", "mAP50", "mAP50-95", *(f"mAP50, {case}" for case in list(CONDITIONS)[1:])],
         [*([name, *row] for name, row in rows.items()), ["mean", *means[:2], *shares]],
     )
+
+    def over_seeds(precision: str, iou: float) -> list[str]:
+        detectors = (
+            Detector.load(out / n / "last.safetensors", precision=precision) for n in SEEDS
+        )
+        columns = zip(*(figures(detector, data, iou=iou) for detector in detectors), strict=True)
+        return [precision, str(iou), *(f"{mean(column):.2f}" for column in columns)]
+
+    rows = [
+        over_seeds("float32", IOU),
+        *(over_seeds("auto", iou) for iou in (0.4, 0.5, 0.55, 0.6, 0.7)),
+    ]
+    rewrite_table("training", "settings", ["Precision", "NMS IoU", "mAP50", "mAP50-95"], rows)
     rows = [[name, *figures(*runs[name])] for name in ABLATIONS]
     rewrite_table("training", "ablations", ["Run", "mAP50", "mAP50-95"], rows)
     rewrite_table(
@@ -112,7 +126,6 @@ if __name__ == "__main__":
     if len(sys.argv) < 3 or not set(sys.argv[3:]) <= RUNS.keys():
         sys.exit(f"{__doc__}\nRuns: {', '.join(RUNS)}")
     keep_freed_memory()
-    print(f"{torch.get_num_threads()} threads")
     source, destination = map(Path, sys.argv[1:3])
     for run in sys.argv[3:]:
         print(run, figures(*trained(run, source, destination)), flush=True)

@@ -27,7 +27,7 @@ from ivyolo.files import write_json
 from ivyolo.training.config import PRESETS, Recipe
 from ivyolo.validation import CONDITIONS
 
-SEEDS = {f"seed-{seed}": {"epochs": 40, "seed": seed} for seed in range(3)}
+SEEDS = {f"seed-{seed}": {"epochs": 40, "seed": seed, "validate_every": 1} for seed in range(3)}
 ABLATIONS = {
     "default": {},
     "no-bi-fusion": {"bi_fusion": False},

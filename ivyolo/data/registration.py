@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 
 from ivyolo.data.images import Size, size_of
-from ivyolo.data.labels.rows import numbers, rows_of
+from ivyolo.data.points import read_points
 from ivyolo.errors import InputError
 from ivyolo.files import AnyPath, read_text
 
@@ -99,18 +99,9 @@ def fit_homography(path: AnyPath) -> tuple[np.ndarray, np.ndarray]:
 
     Returns the homography and each point's error in infrared pixels.
     """
-    rows = list(rows_of(read_text(path)))
-    if rows and rows[0][1][0][:1].isalpha():
-        del rows[0]  # column titles
-    for line, fields in rows:
-        if len(fields) != 4:
-            raise InputError(
-                f"{path}, line {line}: {len(fields)} fields, but a row is visible x and y, then"
-                " infrared x and y"
-            )
-    if len(rows) < 4:
-        raise InputError(f"{path}: {len(rows)} matching points, but a homography needs 4 or more")
-    points = np.array([numbers(fields, path, line) for line, fields in rows]).reshape(-1, 2, 2)
+    points = read_points(path)
+    if len(points) < 4:
+        raise InputError(f"{path}: {len(points)} matching points, but a homography needs 4 or more")
     spreads = np.linalg.svd((points - points.mean(0)).transpose(1, 0, 2), compute_uv=False)
     matrix = cv2.findHomography(points[:, 0], points[:, 1])[0]
     flat = (spreads[:, 1] <= 1e-3 * spreads[:, 0]).any()

@@ -1,9 +1,12 @@
 """Rows of fields in a text file, however they are separated."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from ivyolo.errors import InputError
+
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")
 
 
 def rows_of(text: str) -> Iterator[tuple[int, list[str]]]:
@@ -15,7 +18,7 @@ def rows_of(text: str) -> Iterator[tuple[int, list[str]]]:
     plain = not any(mark in text for mark in ',;"')
     for number, line in enumerate(text.splitlines(), 1):
         fields = line.split() if plain else _untidy_fields(line)
-        if fields and fields[0][0] != "#":
+        if fields and (fields[0][0] != "#" or _SPREADSHEET_ERROR.fullmatch(fields[0])):
             yield number, fields
 
 

@@ -20,6 +20,8 @@ SUBJECTS = {
     "shuffle attention": (DEEP, 1, ops.ShuffleAttention),
     "BiFusion": (WIDE, 2, ops.BiFusion),
     "ShuffleSPP": (DEEP, 1, lambda c: ops.ShuffleSPP(c, c)),
+    "BiFusion after `fold`": (WIDE, 2, ops.BiFusion),
+    "ShuffleSPP after `fold`": (DEEP, 1, lambda c: ops.ShuffleSPP(c, c)),
 }
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 
@@ -64,6 +66,8 @@ def test_layer(subject, backward, layout, dtype, size, contender, device, race, 
         pytest.skip("compiling takes long, so only the large shape is compiled")
     if contender == "copy" and (backward or subject[0].isupper()):
         pytest.skip("only an op's forward pass is bound by a copy")
+    if "fold" in subject and (backward or layout == "contiguous"):
+        pytest.skip("folding is for channels-last inference")
     shape, memory_format = shapes[size], LAYOUTS[layout]
     layer = build(shape[1]).to(device, dtype, memory_format=memory_format).train(backward)
     maps = [torch.randn(shape).to(device, dtype, memory_format=memory_format) for _ in range(count)]
@@ -81,7 +85,7 @@ def test_layer(subject, backward, layout, dtype, size, contender, device, race, 
     if contender != "ivyolo":  # the peers stay in 16 bits, where our reference would widen
         monkeypatch.setattr(reference, "sum_dtype", lambda x: x.dtype)
     with ops.use_backend("fused" if contender == "ivyolo" else "reference"):
-        function = layer
+        function = ops.fold(layer) if "fold" in subject and contender == "ivyolo" else layer
         if contender == "compiled":
             torch.compiler.reset()
             function = torch.compile(layer, fullgraph=True, dynamic=False)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ivyolo import ops
 from ivyolo.ops import _native
-from ivyolo.ops.folded import FoldedConv
+from ivyolo.ops.folded_conv import FoldedConv
 from ivyolo.ops.norm import norm_silu
 from ivyolo.ops.reference.assign import anchor_points
 

@@ -1,5 +1,6 @@
 """The network in PyTorch."""
 
+import copy
 import functools
 from typing import Any
 
@@ -9,11 +10,10 @@ from torch.nn import functional
 
 from ivyolo.allocator import expect_large_blocks
 from ivyolo.inference.engine import Engine, Limits, Output
-from ivyolo.inference.folding import fold
 from ivyolo.inference.graphs import GraphCache
 from ivyolo.model import IVYOLO
 from ivyolo.model.head import by_anchor, decode
-from ivyolo.ops import _native
+from ivyolo.ops import _native, fold
 from ivyolo.ops.reference.assign import anchor_points
 
 
@@ -30,13 +30,14 @@ class TorchEngine(Engine):
         self.image_size, self.device, self.dtype = image_size, device, dtype
         if device.type == "cpu":
             expect_large_blocks()
-        self._model = fold(model, device, dtype)
+        self._model = fold(copy.deepcopy(model).to(device, torch.float32), dtype)
         self._heads: list[Any] = list(self._model.heads)
         # The box branches' last convolutions, side by side, to run on the candidates alone.
         self._box_weight = torch.cat([head.box.weight.flatten(1) for head in self._heads])
         self._box_bias = torch.cat([head.box.bias for head in self._heads])
         strides = model.config.strides
-        self._anchors = functools.lru_cache(64)(lambda size: anchor_points(size, strides, device))
+        # Never dropped, since graphs read them. The long side is fixed, so the sizes are few.
+        self._anchors = functools.cache(lambda size: anchor_points(size, strides, device))
         capturable = device.type == "cuda" and not _native.problem("cuda", device.index)
         self._graphs = GraphCache(self.detect, device) if capturable else None
 

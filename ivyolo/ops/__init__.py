@@ -6,6 +6,7 @@ from ivyolo.ops.assign import Assignment, assign_labels
 from ivyolo.ops.attention import ShuffleAttention, shuffle_attention
 from ivyolo.ops.conv import Conv
 from ivyolo.ops.cross import BiFusion, cross_fusion
+from ivyolo.ops.folding import fold
 from ivyolo.ops.fusion import WeightedFusion, weighted_fusion
 from ivyolo.ops.iou import box_iou_rotated, paired_box_iou_rotated
 from ivyolo.ops.nms import nms_rotated, nms_rotated_padded
@@ -21,6 +22,7 @@ __all__ = [
     "assign_labels",
     "box_iou_rotated",
     "cross_fusion",
+    "fold",
     "nms_rotated",
     "nms_rotated_padded",
     "paired_box_iou_rotated",

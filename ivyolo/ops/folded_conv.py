@@ -34,7 +34,7 @@ class FoldedConv(nn.Module):
         super().__init__()
         self.weight = weight.contiguous(memory_format=torch.channels_last)
         self.bias, self.stride = bias.to(weight.dtype), stride
-        self.fused = has_conv_kernel(weight)
+        self.fused = weight.shape[3] % 2 == 1 and has_conv_kernel(weight)
         self._padded_bias = functional.pad(bias.float(), (0, -len(bias) % _BLOCK))
         self._packed: dict[tuple[int, ...], list[Tensor]] = {}
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from ivyolo import ops
 from ivyolo.ops import _native
-from ivyolo.ops.folded import FoldedConv
+from ivyolo.ops.folded_conv import FoldedConv
 from tests.ops.test_layers import LAYOUTS, TOLERANCES
 
 # The maps' channels, the coarse map's, the result's, the kernel, the stride and the size.
@@ -64,6 +65,25 @@ def test_narrower_instruction_sets(isa):
             check(case, torch.float32, "a channels-last slice", "cpu", with_residual=True)
     finally:
         _native.load.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("weights", [(0.3, 1.2), (-1.0, 0.5), (0.0, 0.0)])
+def test_folded_layers_give_what_they_gave(weights, dtype, device):
+    layers = torch.nn.ModuleList([ops.BiFusion(7), ops.Conv(7, 16, 2), ops.ShuffleSPP(7, 16)])
+    for layer in layers.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                tensor.data.uniform_(0.5, 1)
+    layers[0].weights.data = torch.tensor(weights)
+    folded = ops.fold(layers.to(device, dtype))
+    assert layers.training
+    for layer, original, count in zip(folded, layers.cpu().double().eval(), (2, 1, 1), strict=True):
+        maps = torch.randn(count, 3, 7, 5, 6).to(dtype)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            result, exact = layer(*maps.to(device)), original(*maps.double())
+        limit = TOLERANCES[dtype] * exact.abs().max().item()
+        torch.testing.assert_close(result.cpu().double(), exact, rtol=0, atol=limit)
 
 
 def test_maps_that_do_not_fit_are_refused():

@@ -28,6 +28,8 @@ class C2f(nn.Module):
 
     def forward(self, *maps: Tensor, coarse: Tensor | None = None) -> Tensor:
         stages = list(self.split(*maps, coarse=coarse).chunk(2, dim=1))
+        if self.training:  # once, where the convolution and its gradient would each copy the slice
+            stages[1] = stages[1].clone()
         for bottleneck in self.chain:
             stages.append(bottleneck(stages[-1]))
         return self.merge(*stages)

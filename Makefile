@@ -18,7 +18,9 @@ lint: .venv/test.ready
 	find csrc kernels tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 		| xargs $(BIN)/clang-format --dry-run --Werror
 
+# Ultralytics brings an OpenCV that needs a display's libraries, in place of the headless one.
 bench: .venv/bench.ready
+	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	$(BIN)/python -m bench.report
 
 # Needs no network: it uses the packages that $(PYTHON) already has.

@@ -15,6 +15,13 @@ from bench.pages import DOCS, markdown_table, rewrite
 from ivyolo.charts import chart
 
 OURS = "ivyolo"
+# A shared machine has slow spells, which would fall on one contender and not the next. So what runs
+# on several threads is timed in further passes, and each contender keeps its fastest median.
+PASSES = (
+    "test_",
+    "test_detector or test_training or test_layers",
+    "(test_detector or test_training) and not predict",
+)
 
 
 def load(paths):
@@ -23,7 +30,9 @@ def load(paths):
     for path in paths:
         content = json.loads(Path(path).read_text())
         for info in (result["extra_info"] for result in content["benchmarks"]):
-            tables[info["table"]][info["row"]][info["contender"]][info["case"]] = info
+            cases = tables[info["table"]][info["row"]][info["contender"]]
+            if info["seconds"] <= cases.get(info["case"], info)["seconds"]:
+                cases[info["case"]] = info
             device, setting = info["table"].rpartition("-")[2], content["setting"]
             settings[device] = f"{setting[device]}; {setting['versions']}."
     return tables, settings
@@ -76,9 +85,10 @@ if __name__ == "__main__":
     files = sys.argv[1:]
     if not files:
         Path("build").mkdir(exist_ok=True)
-        files = ["build/bench.json"]
-        command = [sys.executable, "-m", "pytest", "bench", "-q", f"--benchmark-json={files[0]}"]
-        subprocess.run(command, check=True)
+        files = [f"build/bench-{number}.json" for number in range(len(PASSES))]
+        for file, selection in zip(files, PASSES, strict=True):
+            options = "-q", "-k", selection, f"--benchmark-json={file}"
+            subprocess.run([sys.executable, "-m", "pytest", "bench", *options], check=True)
     tables, settings = load(files)
     for name, rows in tables.items():
         rewrite("benchmarks", name, table_of(rows))

@@ -16,6 +16,14 @@ HAS_GPU = torch.cuda.is_available()
 BUDGET = 0.25  # seconds of timing for each contender, or one call if that is longer
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _warm():
+    """A virtual machine's cores can take ten seconds of load to reach their speed."""
+    matrix, end = torch.rand(1024, 1024), time.monotonic() + 15 * (not HAS_GPU)
+    while time.monotonic() < end:
+        torch.mm(matrix, matrix)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -21,6 +21,7 @@ PASSES = (
     "test_",
     "test_detector or test_training or test_layers",
     "(test_detector or test_training) and not predict",
+    *["test_detector and not predict and not -32"] * 5,
 )
 
 

@@ -13,7 +13,8 @@ from ivyolo.inference.engine import Engine, Limits, Output
 from ivyolo.inference.graphs import GraphCache
 from ivyolo.model import IVYOLO
 from ivyolo.model.head import by_anchor, decode
-from ivyolo.ops import _native, fold
+from ivyolo.ops import _native
+from ivyolo.ops.folding import fold_in_place
 from ivyolo.ops.reference.assign import anchor_points
 
 
@@ -30,7 +31,7 @@ class TorchEngine(Engine):
         self.image_size, self.device, self.dtype = image_size, device, dtype
         if device.type == "cpu":
             expect_large_blocks()
-        self._model = fold(copy.deepcopy(model).to(device, torch.float32), dtype)
+        self._model = fold_in_place(copy.deepcopy(model).to(device, torch.float32), dtype)
         self._heads: list[Any] = list(self._model.heads)
         # The box branches' last convolutions, side by side, to run on the candidates alone.
         self._box_weight = torch.cat([head.box.weight.flatten(1) for head in self._heads])

@@ -50,6 +50,11 @@ def fold(network: nn.Module, dtype: torch.dtype | None = None) -> Any:
     kernel. Those layers then take maps of ``dtype`` (by default their own), give channels-last
     ones, and have no gradient. Move ``network`` to its device first, as the copy cannot be moved.
     """
+    return fold_in_place(copy.deepcopy(network), dtype)
+
+
+def fold_in_place(network: nn.Module, dtype: torch.dtype | None) -> Any:
+    """As :func:`fold`, for a caller that already has its own copy."""
 
     def rewritten(layer: nn.Module) -> nn.Module:
         if type(layer) is Conv:
@@ -62,4 +67,4 @@ def fold(network: nn.Module, dtype: torch.dtype | None = None) -> Any:
             layer.add_module(name, rewritten(child))
         return layer
 
-    return rewritten(copy.deepcopy(network).eval().requires_grad_(False))
+    return rewritten(network.eval().requires_grad_(False))

@@ -46,7 +46,7 @@ def tests():
     steps = {
         "doctor": DOCTOR,
         "layers": [*PYTEST, "tests/ops/test_layers.py", "-k", "triton or cuda"],
-        "convolution": [*PYTEST, "tests/ops/test_folding.py", "-k", "triton"],
+        "convolution": [*PYTEST, "tests/ops/test_folding.py", "-k", "triton or cuda"],
         "boxes": [
             *PYTEST,
             *(f"tests/ops/test_{n}.py" for n in ("iou", "nms", "assign")),

@@ -18,14 +18,14 @@ import numpy as np
 
 from bench.pages import rewrite_table
 from ivyolo import Detector, TrainConfig, boxes, evaluate, train
+from ivyolo._support.files import write_json
 from ivyolo.allocator import keep_freed_memory
 from ivyolo.data import open_dataset
-from ivyolo.data.images import write_image
-from ivyolo.data.preparation import BLANK
-from ivyolo.detector import IOU
-from ivyolo.files import write_json
+from ivyolo.evaluation.evaluator import CONDITIONS
+from ivyolo.imaging.images import write_image
+from ivyolo.imaging.preparation import BLANK
+from ivyolo.inference.detector import IOU
 from ivyolo.training.config import PRESETS, Recipe
-from ivyolo.validation import CONDITIONS
 
 SEEDS = {f"seed-{seed}": {"epochs": 40, "seed": seed, "validate_every": 1} for seed in range(3)}
 ABLATIONS = {

@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from bench.pages import DOCS, markdown_table, rewrite
-from ivyolo.charts import chart
+from ivyolo._support.charts import chart
 
 OURS = "ivyolo"
 # A shared machine has slow spells, which would fall on one contender and not the next. So what runs

@@ -8,7 +8,7 @@ import torchvision
 
 from ivyolo import boxes as geometry
 from ivyolo import ops
-from ivyolo.ops.reference.assign import anchor_points
+from ivyolo.ops.anchors import anchor_points
 from tests.ops.scenes import clustered, scattered
 
 SCENES = {

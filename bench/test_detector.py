@@ -9,12 +9,12 @@ import torch
 
 from bench import peers
 from ivyolo import Detector, ops
-from ivyolo.checkpoint import Checkpoint
-from ivyolo.data.images import write_image
-from ivyolo.data.preparation import pack
-from ivyolo.data.scenes import make_scene
-from ivyolo.export import export_onnx
+from ivyolo.cli.demo_scenes import make_scene
+from ivyolo.imaging.images import write_image
+from ivyolo.imaging.preparation import pack
 from ivyolo.inference.engine import Limits, select
+from ivyolo.inference.export import export_onnx
+from ivyolo.model.checkpoint import Checkpoint
 
 CANDIDATES = 500  # each detector's confidence is set to let this many through
 

@@ -6,14 +6,14 @@ import torch
 
 from bench import peers
 from ivyolo import ops
+from ivyolo._support.devices import choose_dtype
+from ivyolo.cli.demo_scenes import write_scenes
 from ivyolo.data import open_dataset
-from ivyolo.data.scenes import write_scenes
-from ivyolo.hardware import choose_dtype
 from ivyolo.training import augment
 from ivyolo.training.config import Recipe
-from ivyolo.training.learner import Learner
-from ivyolo.training.loader import Pictures
-from ivyolo.training.team import Team
+from ivyolo.training.distributed import ProcessGroup
+from ivyolo.training.loader import TrainSamples
+from ivyolo.training.step import TrainStep
 
 BATCH = 16
 
@@ -24,7 +24,7 @@ def dataset(tmp_path_factory):
 
 
 def pictures_for(dataset, device, budget=1e9):
-    return Pictures(dataset, 320 if device.type == "cpu" else 640, budget)
+    return TrainSamples(dataset, 320 if device.type == "cpu" else 640, budget)
 
 
 def planned(pictures):
@@ -73,11 +73,11 @@ def test_step(precision, contender, dataset, device, race, request):
         step = ultralytics_step(request.getfixturevalue("ultralytics"), images, plan, device, dtype)
     else:
         own_dtype = dtype if contender == "ivyolo" else torch.float32
-        learner = Learner(peers.ours(images), Recipe(), own_dtype, Team(0, 1, device))
+        train_step = TrainStep(peers.ours(images), Recipe(), own_dtype, ProcessGroup(0, 1, device))
         plan = plan.pinned() if device.type == "cuda" else plan
 
         def step():
-            return learner.step([plan], pictures.canvas, 1e-3, 0.9)
+            return train_step.step([plan], pictures.canvas, 1e-3, 0.9)
 
     with ops.use_backend("fused" if contender == "ivyolo" else "reference"):
         assert step().isfinite().all()

@@ -4,13 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ivyolo.detector import Detector
     from ivyolo.errors import InputError
+    from ivyolo.evaluation.evaluator import evaluate
+    from ivyolo.inference.detections import Detections
+    from ivyolo.inference.detector import Detector
     from ivyolo.model import IVYOLO, ModelConfig
-    from ivyolo.structures import Detections
-    from ivyolo.training.config import TrainConfig
+    from ivyolo.training.config import Recipe, TrainConfig
     from ivyolo.training.loop import train
-    from ivyolo.validation import evaluate
+
+__version__ = "0.2.0"
 
 __all__ = [
     "IVYOLO",
@@ -18,6 +20,7 @@ __all__ = [
     "Detector",
     "InputError",
     "ModelConfig",
+    "Recipe",
     "TrainConfig",
     "evaluate",
     "train",
@@ -26,12 +29,13 @@ __all__ = [
 # Names load on first use, so that the command line and the ops do not pay for the rest.
 _HOMES = {
     "IVYOLO": "model",
-    "Detections": "structures",
-    "Detector": "detector",
+    "Detections": "inference.detections",
+    "Detector": "inference.detector",
     "InputError": "errors",
     "ModelConfig": "model",
+    "Recipe": "training.config",
     "TrainConfig": "training.config",
-    "evaluate": "validation",
+    "evaluate": "evaluation.evaluator",
     "train": "training.loop",
 }
 

@@ -20,7 +20,7 @@ def _floats(name: str, values: Tensor, *tail: int) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def turn(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
     """The vector ``(x, y)`` turned by ``angle``."""
     cos, sin = angle.cos(), angle.sin()
     return x * cos - y * sin, x * sin + y * cos
@@ -29,7 +29,7 @@ def turn(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
 def to_corners(boxes: Tensor) -> Tensor:
     """``[..., 4, 2]``: clockwise on screen, from the corner that is top left at angle 0."""
     cx, cy, w, h, angle = _floats("boxes", boxes, 5)[..., None, :].unbind(-1)
-    x, y = turn(torch.cat((-w, w, w, -w), -1) / 2, torch.cat((-h, -h, h, h), -1) / 2, angle)
+    x, y = rotate(torch.cat((-w, w, w, -w), -1) / 2, torch.cat((-h, -h, h, h), -1) / 2, angle)
     return torch.stack((cx + x, cy + y), dim=-1)
 
 
@@ -41,9 +41,9 @@ def from_corners(corners: Tensor) -> Tensor:
     # The smallest box has a side along an edge of the hull, which joins one of these six pairs.
     edges = points[..., [1, 2, 3, 3, 2, 3], :] - points[..., [0, 1, 2, 0, 0, 1], :]
     angles = torch.atan2(edges[..., 1], edges[..., 0])
-    x, y = turn(points[..., None, :, 0], points[..., None, :, 1], -angles[..., None])
+    x, y = rotate(points[..., None, :, 0], points[..., None, :, 1], -angles[..., None])
     fits = from_xyxy(torch.stack((x.amin(-1), y.amin(-1), x.amax(-1), y.amax(-1)), dim=-1))
-    cx, cy = turn(fits[..., 0], fits[..., 1], angles)
+    cx, cy = rotate(fits[..., 0], fits[..., 1], angles)
     centres = origin[..., None, :] + torch.stack((cx, cy), dim=-1)
     boxes = torch.cat((centres, fits[..., 2:4], angles[..., None]), dim=-1)
     areas = boxes[..., 2] * boxes[..., 3]
@@ -91,7 +91,7 @@ def from_opencv(rectangles: Iterable[tuple[Sequence[float], Sequence[float], flo
     return torch.tensor(rows, dtype=torch.float32).reshape(-1, 5)
 
 
-def respell(boxes: Tensor, near: Tensor) -> Tensor:
+def align_angles(boxes: Tensor, near: Tensor) -> Tensor:
     """The same boxes, written with the angle that is closest to ``near`` ``[...]``."""
     cx, cy, w, h, angle = _floats("boxes", boxes, 5).unbind(-1)
     quarters = ((near - angle) / (math.pi / 2)).round()
@@ -131,7 +131,7 @@ def probiou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tensor:
     cos, sin = between.cos(), between.sin()
     xx, yy = w1 + w2 * cos**2 + h2 * sin**2, h1 + w2 * sin**2 + h2 * cos**2
     xy = (w2 - h2) * cos * sin
-    x, y = turn(second[..., 0] - first[..., 0], second[..., 1] - first[..., 1], -first[..., 4])
+    x, y = rotate(second[..., 0] - first[..., 0], second[..., 1] - first[..., 1], -first[..., 4])
 
     determinant = xx * yy - xy**2
     apart = (yy * x**2 + xx * y**2 - 2 * xy * x * y) / (determinant + eps) / 4

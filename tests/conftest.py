@@ -54,7 +54,7 @@ def cli():
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """The YAML file of a small generated data set with rotated boxes."""
-    from ivyolo.data.scenes import write_scenes
+    from ivyolo.cli.demo_scenes import write_scenes
 
     return write_scenes(tmp_path_factory.mktemp("scenes"), train=96, val=16, size=(96, 64))
 

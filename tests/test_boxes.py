@@ -62,7 +62,7 @@ def test_torchvision_and_detectron2():
 
 def test_respelling_keeps_the_box():
     original, near = scattered(50), torch.randn(50) * 9
-    spelt = boxes.respell(original, near)
+    spelt = boxes.align_angles(original, near)
     assert (spelt[:, 4] - near).abs().max() <= math.pi / 4 + 1e-5
     assert same_outline(boxes.to_corners(spelt), boxes.to_corners(original))
 
@@ -72,7 +72,7 @@ def test_probiou_is_one_minus_the_hellinger_distance():
     grid = torch.cartesian_prod(*[torch.linspace(-20, 20, 401, dtype=torch.float64)] * 2)
     densities = []
     for x, y, w, h, angle in pair:
-        along, across = boxes.turn(grid[:, 0] - x, grid[:, 1] - y, -angle)
+        along, across = boxes.rotate(grid[:, 0] - x, grid[:, 1] - y, -angle)
         density = torch.exp(-6 * ((along / w) ** 2 + (across / h) ** 2))
         densities.append(density / density.sum())
     hellinger = (1 - (densities[0] * densities[1]).sqrt().sum()).sqrt()

@@ -6,7 +6,7 @@ import numpy as np
 
 from ivyolo.data.dataset import Skipped, class_key
 from ivyolo.data.description import Conventions
-from ivyolo.data.labels.annotation import Annotation, Kind, Rows
+from ivyolo.data.formats.annotation import Annotation, Kind, Rows
 from ivyolo.errors import InputError
 
 MOST_CLASSES = 10_000

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ivyolo import boxes
-from ivyolo.data.images import Size, as_infrared, as_visible, read_size, size_of
-from ivyolo.data.labels.annotation import Annotation, Kind
-from ivyolo.data.registration import Registration
+from ivyolo.data.formats.annotation import Annotation, Kind
 from ivyolo.errors import BrokenImageError, InputError
+from ivyolo.imaging.images import Size, as_infrared, as_visible, read_size, size_of
+from ivyolo.imaging.registration import Registration
 
 log = logging.getLogger(__name__)
 _NAMED_IN_A_WARNING = 5

@@ -12,7 +12,7 @@ UNSPLIT = "all"
 
 
 @dataclass(frozen=True)
-class Source:
+class SplitSource:
     """Some of a split's frames."""
 
     visible: Path
@@ -46,7 +46,7 @@ class Conventions:
 @dataclass(frozen=True)
 class Description:
     title: str
-    splits: Mapping[str, Sequence[Source]]  # by train, val and test, or else UNSPLIT alone
+    splits: Mapping[str, Sequence[SplitSource]]  # by train, val and test, or else UNSPLIT alone
     conventions: Conventions = Conventions()
     homography: np.ndarray | None = None
     names_from: str = "the data set"

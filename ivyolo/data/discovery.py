@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ivyolo.data.description import UNSPLIT, Source
+from ivyolo.data.description import UNSPLIT, SplitSource
 from ivyolo.data.folders import SPLIT_WORDS, files_below, find
 from ivyolo.errors import InputError
 
@@ -124,7 +124,9 @@ def labels_beside(
     )
 
 
-def discover(root: Path, labels_from: str | None, labels: Path | None) -> dict[str, list[Source]]:
+def discover(
+    root: Path, labels_from: str | None, labels: Path | None
+) -> dict[str, list[SplitSource]]:
     """The splits of a folder in one of the YOLO-style layouts."""
     for place in _PLACES:
         splits = {}
@@ -145,7 +147,7 @@ def discover(root: Path, labels_from: str | None, labels: Path | None) -> dict[s
                     if labels
                     else labels_beside(root, *pair, split, labels_from)
                 )
-                splits[split] = [Source(*pair, *found)]
+                splits[split] = [SplitSource(*pair, *found)]
         if splits:
             return splits
     found_here = ", ".join(path.name for path in find(root, "*")[:8]) or "nothing"

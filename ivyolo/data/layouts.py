@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ivyolo.data.dataset import Margin
-from ivyolo.data.description import UNSPLIT, Conventions, Description, Source
+from ivyolo.data.description import UNSPLIT, Conventions, Description, SplitSource
 from ivyolo.data.folders import SPLIT_WORDS, find_first, read_list
 
 
@@ -47,7 +47,7 @@ class Layout:
 
     def _source(
         self, root: Path, word: str, labels_from: str | None, labels: Path | None
-    ) -> Source | None:
+    ) -> SplitSource | None:
         def place(patterns: str) -> Path | None:
             return find_first(root, *patterns.format(s=word).split("|"))
 
@@ -58,7 +58,7 @@ class Layout:
                 labels, labels_from = place(self.visible_labels), "visible"
         if not (visible and infrared and labels):
             return None
-        return Source(visible, infrared, labels, labels_from or self.labelled_camera)
+        return SplitSource(visible, infrared, labels, labels_from or self.labelled_camera)
 
 
 _FLIR = Conventions(

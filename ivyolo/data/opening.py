@@ -9,21 +9,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ivyolo._support.files import AnyPath
 from ivyolo.allocator import collector_paused
 from ivyolo.data import pairing, settings
 from ivyolo.data.classes import Classes, names_in
 from ivyolo.data.dataset import Frame, PairedDataset, Skipped, report
-from ivyolo.data.description import UNSPLIT, Conventions, Description, Source
+from ivyolo.data.description import UNSPLIT, Conventions, Description, SplitSource
 from ivyolo.data.discovery import LABEL_SUFFIXES
 from ivyolo.data.folders import SPLIT_WORDS, files_below, find_first, natural_order
-from ivyolo.data.images import SUFFIXES, looks_readable
-from ivyolo.data.labels import coco, text, voc
-from ivyolo.data.labels.annotation import Rows
+from ivyolo.data.formats import coco, text, voc
+from ivyolo.data.formats.annotation import Rows
 from ivyolo.data.layouts import KAIST
-from ivyolo.data.registration import as_homography
 from ivyolo.data.splitting import FEWEST_TO_SPLIT, hold_out
 from ivyolo.errors import InputError
-from ivyolo.files import AnyPath
+from ivyolo.imaging.images import SUFFIXES, looks_readable
+from ivyolo.imaging.registration import as_homography
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ class Collection:
             entries = [entry for entry in entries if pattern.match(entry.name)]
         return entries, skipped
 
-    def _entries(self, source: Source, skipped: list[Skipped]) -> Iterator[_Entry]:
+    def _entries(self, source: SplitSource, skipped: list[Skipped]) -> Iterator[_Entry]:
         rules = self.description.conventions
         if source.visible == source.infrared and rules.endings == rules.folders == ("", ""):
             raise InputError(f"{source.visible}: is given for both cameras")
@@ -196,7 +196,7 @@ class Collection:
                 skipped.append(Skipped("pair with no labels", pair.visible))
 
     def _labels_by_frame(
-        self, source: Source, frames: Mapping[str, object], skipped: list[Skipped]
+        self, source: SplitSource, frames: Mapping[str, object], skipped: list[Skipped]
     ) -> dict[str, Callable[[], Rows]]:
         found: dict[str, Callable[[], Rows]] = {}
         sources = chain.from_iterable(self.description.splits.values())

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ivyolo.data.dataset import Skipped
 from ivyolo.data.folders import files_below, natural_order
-from ivyolo.data.images import SUFFIXES
 from ivyolo.errors import InputError
+from ivyolo.imaging.images import SUFFIXES
 
 # A stem may end in its camera's name.
 ENDINGS = (

@@ -7,15 +7,15 @@ from typing import Any
 
 import yaml
 
+from ivyolo._support.files import read_text
 from ivyolo.data import discovery
 from ivyolo.data.dataset import class_key
-from ivyolo.data.description import UNSPLIT, Description, Source
+from ivyolo.data.description import UNSPLIT, Description, SplitSource
 from ivyolo.data.folders import find, find_first, read_list
-from ivyolo.data.labels.text import PARSERS
+from ivyolo.data.formats.text import PARSERS
 from ivyolo.data.layouts import LAYOUTS
-from ivyolo.data.registration import as_homography
 from ivyolo.errors import InputError
-from ivyolo.files import read_text
+from ivyolo.imaging.registration import as_homography
 
 # The keys for a split's visible images, infrared images and labels, each in order of preference.
 _KEYS = {
@@ -150,7 +150,7 @@ class _Settings:
             raise InputError(f"{self.file}: nc is {self.values['nc']}, but names has {len(names)}")
         return names
 
-    def _sources(self, split: str) -> list[Source]:
+    def _sources(self, split: str) -> list[SplitSource]:
         keys = [next((key for key in keys if key in self.values), None) for keys in _KEYS[split]]
         if keys[0] is None:
             return []
@@ -170,7 +170,7 @@ class _Settings:
 
     def _source(
         self, split: str, visible: Path, infrared: Path | None, labels: Path | None
-    ) -> Source:
+    ) -> SplitSource:
         selection = None
         if visible.is_file():
             selection = read_list(visible)
@@ -184,7 +184,7 @@ class _Settings:
         if labels is None:
             places = self.root, visible.absolute(), infrared.absolute()
             labels, camera = discovery.labels_beside(*places, split, camera)
-        return Source(visible, infrared, labels, camera, selection)
+        return SplitSource(visible, infrared, labels, camera, selection)
 
     def _folder_of(self, path: Path, lines: list[tuple[int, str]]) -> Path:
         """The folder that holds all the images of a list."""

@@ -5,29 +5,29 @@ from pathlib import Path
 
 import numpy as np
 
-from ivyolo.charts import chart
-from ivyolo.data.labels.annotation import Kind
+from ivyolo._support.charts import chart
+from ivyolo._support.files import write_json
+from ivyolo.data.formats.annotation import Kind
+from ivyolo.data.tables import GroundTruth, PredictionTable
 from ivyolo.evaluation.curves import RECALLS
 from ivyolo.evaluation.matching import match
 from ivyolo.evaluation.overlaps import with_cover
-from ivyolo.evaluation.protocols import Contest
+from ivyolo.evaluation.protocols import Matcher
 from ivyolo.evaluation.scores import Scores
-from ivyolo.evaluation.tables import Found, Truth
-from ivyolo.files import write_json
 
 CONFIDENCE = 0.25
 _MOST_CLASSES_NAMED = 30
 
 
-def confusion_matrix(truth: Truth, found: Found) -> np.ndarray:
+def confusion_matrix(truth: GroundTruth, found: PredictionTable) -> np.ndarray:
     """Counts by ``[true class, detected class]`` at IoU 0.5, with nothing as the last class."""
     found = found[found.scores > CONFIDENCE]
     found = found[np.lexsort((-found.scores, found.images))]
     classless = replace(truth, names=[""], labels=truth.labels * 0)
-    contest = Contest.of(classless, replace(found, labels=found.labels * 0), None)
+    matcher = Matcher.of(classless, replace(found, labels=found.labels * 0), None)
     counted, regions = truth.kinds == Kind.OBJECT, truth.kinds == Kind.REGION
-    pairs = with_cover(contest.pairs, found, truth, regions)
-    matches = match(pairs, contest.groups, np.array([0.5]), counted[:, None], regions)
+    pairs = with_cover(matcher.pairs, found, truth, regions)
+    matches = match(pairs, matcher.groups, np.array([0.5]), counted[:, None], regions)
     taken = np.full(len(found), -1)
     taken[matches.detections] = matches.truths[:, 0, 0]
 
@@ -40,7 +40,7 @@ def confusion_matrix(truth: Truth, found: Found) -> np.ndarray:
     return matrix
 
 
-def save_figures(folder: Path, scores: Scores, truth: Truth, found: Found) -> None:
+def save_figures(folder: Path, scores: Scores, truth: GroundTruth, found: PredictionTable) -> None:
     with chart(folder / "precision_recall.png") as (axes,):
         lines = [axes.plot(RECALLS, curve)[0] for curve in scores.curves.values()]
         if 0 < len(lines) <= _MOST_CLASSES_NAMED:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ivyolo import ops
-from ivyolo.evaluation.tables import Found, Truth
+from ivyolo.data.tables import GroundTruth, PredictionTable
 
 _CELLS_AT_ONCE = 1 << 22
 
@@ -20,7 +20,7 @@ class Pairs(NamedTuple):
         return Pairs(self.detections[rows], self.truths[rows], self.overlaps[rows])
 
 
-def touching(found: Found, truth: Truth) -> Pairs:
+def touching(found: PredictionTable, truth: GroundTruth) -> Pairs:
     """The IoU of each detection with each label of its image and class that it overlaps at all.
 
     ``found`` is in the order of its images.
@@ -42,7 +42,9 @@ def touching(found: Found, truth: Truth) -> Pairs:
     return pairs.where(found.labels[pairs.detections] == truth.labels[pairs.truths])
 
 
-def with_cover(pairs: Pairs, found: Found, truth: Truth, regions: np.ndarray) -> Pairs:
+def with_cover(
+    pairs: Pairs, found: PredictionTable, truth: GroundTruth, regions: np.ndarray
+) -> Pairs:
     """For labels that are ``regions``, the overlap becomes the covered share of the detection."""
     rows = np.flatnonzero(regions[pairs.truths])
     own = found.boxes[pairs.detections[rows], 2:4].prod(1)

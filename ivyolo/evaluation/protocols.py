@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from ivyolo import boxes
-from ivyolo.data.labels.annotation import Kind
+from ivyolo.data.formats.annotation import Kind
+from ivyolo.data.tables import GroundTruth, PredictionTable
 from ivyolo.errors import InputError
 from ivyolo.evaluation.curves import RECALLS, Curve, curves_of
 from ivyolo.evaluation.matching import Matches, match, ranks_within
 from ivyolo.evaluation.overlaps import Pairs, quadrilateral_iou, touching, with_cover
 from ivyolo.evaluation.scores import Scores
-from ivyolo.evaluation.tables import Found, Truth
 
 _TEN_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _HALF = np.array([0.5])
@@ -28,17 +28,17 @@ Result = tuple[dict[str, Any], ByClass, dict[int, dict[str, float]]]  # summary,
 
 
 @dataclass(frozen=True)
-class Contest:
+class Matcher:
     """Detections by image, class and falling score, beside the labels that they touch."""
 
-    truth: Truth
-    found: Found
+    truth: GroundTruth
+    found: PredictionTable
     groups: np.ndarray
     pairs: Pairs
     ranked: list[np.ndarray]  # each class's detections by falling score
 
     @classmethod
-    def of(cls, truth: Truth, found: Found, limit: int | None) -> "Contest":
+    def of(cls, truth: GroundTruth, found: PredictionTable, limit: int | None) -> "Matcher":
         classes = len(truth.names)
         found = found[_by_group_and_score(found.images * classes + found.labels, found.scores)]
         if limit is not None:
@@ -112,16 +112,16 @@ def _over_thresholds(curves: ByClass, area: Callable[[Curve], float]) -> Result:
     return {f"m{n}": _percent(aps[n] for aps in by_class.values()) for n in names}, curves, by_class
 
 
-def _coco(contest: Contest) -> Result:
-    truth, found = contest.truth, contest.found
+def _coco(matcher: Matcher) -> Result:
+    truth, found = matcher.truth, matcher.found
     low, high = np.array(list(_SIZES.values())).T
     areas = (found.boxes[:, 2] * found.boxes[:, 3])[:, None]
     counted = (truth.areas[:, None] >= low) & (truth.areas[:, None] <= high)
     counted &= (truth.kinds == Kind.OBJECT)[:, None]
     regions = truth.kinds == Kind.REGION
-    pairs = with_cover(contest.pairs, found, truth, regions)
-    matches = match(pairs, contest.groups, _TEN_THRESHOLDS, counted, regions)
-    by_size = list(contest.curves(matches, counted, (areas >= low) & (areas <= high)))
+    pairs = with_cover(matcher.pairs, found, truth, regions)
+    matches = match(pairs, matcher.groups, _TEN_THRESHOLDS, counted, regions)
+    by_size = list(matcher.curves(matches, counted, (areas >= low) & (areas <= high)))
 
     results = [_over_thresholds(own, lambda c: c.precision_at(RECALLS).mean()) for own in by_size]
     summary = dict(results[0][0])
@@ -133,17 +133,17 @@ def _coco(contest: Contest) -> Result:
     return summary, *results[0][1:]
 
 
-def _dota(contest: Contest) -> Result:
-    truth, found = contest.truth, contest.found
-    pairs = contest.measured(
+def _dota(matcher: Matcher) -> Result:
+    truth, found = matcher.truth, matcher.found
+    pairs = matcher.measured(
         lambda p: quadrilateral_iou(found[p.detections].outlines(), truth.corners[p.truths]),
-        np.ones(len(contest.pairs.overlaps), bool),
+        np.ones(len(matcher.pairs.overlaps), bool),
     )
     # A detection gets one try, at the label that it overlaps most, and must exceed one half.
     pairs = pairs.where(np.lexsort((pairs.truths, -pairs.overlaps, pairs.detections)))
     pairs = pairs.where((ranks_within(pairs.detections) == 0) & (pairs.overlaps > 0.5))
     counted = truth.kinds == Kind.OBJECT
-    curves = contest.plain_curves(pairs, _HALF, counted, ~counted)
+    curves = matcher.plain_curves(pairs, _HALF, counted, ~counted)
     eleven = np.arange(0, 1.1, 0.1)  # with the rounding that the published code has
     by_class = {
         label: {"AP50": own[0].precision_at(eleven).mean()} for label, own in curves.items()
@@ -151,8 +151,8 @@ def _dota(contest: Contest) -> Result:
     return {"mAP50": _percent(aps["AP50"] for aps in by_class.values())}, curves, by_class
 
 
-def _probiou(contest: Contest) -> Result:
-    truth, found = contest.truth, contest.found
+def _probiou(matcher: Matcher) -> Result:
+    truth, found = matcher.truth, matcher.found
     regions = truth.kinds == Kind.REGION  # difficult boxes count, as Ultralytics has no such flag
 
     def measure(pairs: Pairs) -> np.ndarray:
@@ -160,14 +160,14 @@ def _probiou(contest: Contest) -> Result:
         return boxes.probiou(torch.from_numpy(labelled), torch.from_numpy(detected)).numpy()
 
     pairs = with_cover(
-        contest.measured(measure, ~regions[contest.pairs.truths]), found, truth, regions
+        matcher.measured(measure, ~regions[matcher.pairs.truths]), found, truth, regions
     )
-    curves = contest.plain_curves(pairs, _TEN_THRESHOLDS, ~regions, regions)
+    curves = matcher.plain_curves(pairs, _TEN_THRESHOLDS, ~regions, regions)
     return _over_thresholds(curves, Curve.interpolated_area)
 
 
-def _kaist(contest: Contest) -> Result:
-    truth, found = contest.truth, contest.found
+def _kaist(matcher: Matcher) -> Result:
+    truth, found = matcher.truth, matcher.found
     if len(truth.names) != 1:
         raise InputError(f"the kaist protocol scores one class, not {', '.join(truth.names)}")
     (left, top), (right, bottom) = truth.corners.min(1).T, truth.corners.max(1).T
@@ -178,10 +178,10 @@ def _kaist(contest: Contest) -> Result:
     day = np.array([s is not None and int(s[1]) in _KAIST_DAY_SETS for s in sets])
     subsets = np.stack((np.ones_like(day), day, known & ~day), axis=1)
 
-    pairs = with_cover(contest.pairs, found, truth, ~counted)
+    pairs = with_cover(matcher.pairs, found, truth, ~counted)
     counted_by_time = counted[:, None] & subsets[truth.images]
-    matches = match(pairs, contest.groups, _HALF, counted_by_time, ~counted)
-    by_time = list(contest.curves(matches, counted_by_time, subsets[found.images]))
+    matches = match(pairs, matcher.groups, _HALF, counted_by_time, ~counted)
+    by_time = list(matcher.curves(matches, counted_by_time, subsets[found.images]))
     miss_rate = {
         time: _percent(own[0].log_average_miss_rate(images) for own in curves.values())
         for time, curves, images in zip(
@@ -201,7 +201,10 @@ def check_protocol(protocol: str) -> None:
 
 
 def score(
-    truth: Truth, found: Found, protocol: str = "coco", max_detections: int | None = None
+    truth: GroundTruth,
+    found: PredictionTable,
+    protocol: str = "coco",
+    max_detections: int | None = None,
 ) -> Scores:
     """``max_detections`` limits each class in each image. By default only ``coco`` does, to 100."""
     check_protocol(protocol)
@@ -209,8 +212,8 @@ def score(
         upright = boxes.enclose(torch.from_numpy(found.outlines()), rotated=False).numpy()
         found = replace(found, boxes=upright, corners=None)
     limit = max_detections or (_COCO_LIMIT if protocol == "coco" else None)
-    contest = Contest.of(truth, found, limit)
-    summary, curves, aps = PROTOCOLS[protocol](contest)
+    matcher = Matcher.of(truth, found, limit)
+    summary, curves, aps = PROTOCOLS[protocol](matcher)
 
     classes: dict[str, dict[str, float | None]] = {}
     for label, (curve, *_) in curves.items():
@@ -223,7 +226,7 @@ def score(
             "confidence": confidence,
         }
     notes = []
-    if cut := len(found) - len(contest.found):
+    if cut := len(found) - len(matcher.found):
         notes.append(
             f"{cut} detections were beyond the limit of {limit} for a class in an image, and were"
             " not scored; raise it with --max-detections"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ivyolo.text import table
+from ivyolo._support.text import table
 
 
 @dataclass(frozen=True)

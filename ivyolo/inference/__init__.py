@@ -1,1 +1,1 @@
-"""What the Detector runs on: from a batch of packed images to boxes in the network's pixels."""
+"""From images to boxes: the Detector, the engines that it runs on, and export."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ivyolo import ops
-from ivyolo.data.preparation import network_input
+from ivyolo.imaging.preparation import network_input
 
 _CANDIDATES_PER_DETECTION = 10
 _FEWEST_CANDIDATES = 3000
@@ -18,6 +18,23 @@ class Limits(NamedTuple):
     confidence: float
     iou: float
     max_detections: int
+
+    @property
+    def max_candidates(self) -> int:
+        """How many of an image's best (anchor, class) pairs go to NMS."""
+        return max(_FEWEST_CANDIDATES, _CANDIDATES_PER_DETECTION * self.max_detections)
+
+
+class Selection(NamedTuple):
+    """The boxes that NMS kept in a batch, best first, in the network's pixels."""
+
+    boxes: Tensor  # [B, D, 5] float32
+    scores: Tensor  # [B, D] float32
+    labels: Tensor  # [B, D] int64, and -1 in the padding rows
+    candidate_counts: Tensor  # [B] int64: the (anchor, class) pairs above the confidence
+
+    def cpu(self) -> "Selection":
+        return Selection._make(tensor.cpu() for tensor in self)
 
 
 class Output(NamedTuple):
@@ -39,22 +56,22 @@ class Engine(abc.ABC):
     def prepare(self, packed: Tensor) -> Tensor:
         return network_input(packed, self.image_size, self.dtype)
 
-    def detect(self, packed: Tensor, limits: Limits) -> Tensor:
+    def detect(self, packed: Tensor, limits: Limits) -> Selection:
         """As ``__call__``, with both ends on the device."""
         return select(self.network(self.prepare(packed)), limits)
 
-    def __call__(self, packed: Tensor, limits: Limits) -> Tensor:
-        """From uint8 ``[B, H, W, 4]`` to ``[B, D, 7]``: box, score, and label or -1 for padding."""
+    def __call__(self, packed: Tensor, limits: Limits) -> Selection:
+        """Detect in packed uint8 images ``[B, H, W, 4]``. Both ends are on the CPU."""
         return self.detect(packed.to(self.device), limits).cpu()
 
 
-def select(output: Output, limits: Limits) -> Tensor:
+def select(output: Output, limits: Limits) -> Selection:
     """Decode the best pairs of anchor and class, and thin them by NMS. A GPU never waits here."""
     classes, scores = output.scores.shape[2], output.scores.flatten(1)
-    most = max(_FEWEST_CANDIDATES, _CANDIDATES_PER_DETECTION * limits.max_detections)
-    count = min(most, scores.shape[1])
+    count = min(limits.max_candidates, scores.shape[1])
+    candidate_counts = (scores > limits.confidence).count_nonzero(1)
     if scores.is_cpu:
-        count = max(1, min(count, int((scores > limits.confidence).count_nonzero(1).max())))
+        count = max(1, min(count, int(candidate_counts.max())))
     # In the anchors' order, so that ties fall the same way in any batch.
     chosen = scores.topk(count, sorted=False).indices.sort().values
     scores, labels, boxes = (
@@ -63,9 +80,17 @@ def select(output: Output, limits: Limits) -> Tensor:
         output.decode(chosen // classes),
     )
     kept, _ = ops.nms_rotated_padded(
-        *(boxes, scores, limits.iou, labels),
+        boxes,
+        scores,
+        limits.iou,
+        labels,
         score_threshold=limits.confidence,
         max_detections=min(limits.max_detections, count),
     )
-    rows = torch.cat((boxes, scores[..., None], labels[..., None].float()), dim=-1)
-    return rows.take_along_dim(kept.clamp(min=0)[..., None], dim=1).where(kept[..., None] >= 0, -1)
+    rows = kept.clamp(min=0)
+    return Selection(
+        boxes=boxes.take_along_dim(rows[..., None], dim=1),
+        scores=scores.gather(1, rows),
+        labels=labels.gather(1, rows).where(kept >= 0, -1),
+        candidate_counts=candidate_counts,
+    )

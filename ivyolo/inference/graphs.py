@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ivyolo.inference.engine import Selection
+
 MOST_SHAPES = 8
 
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     source: Tensor
-    result: Tensor
+    result: Selection
 
 
 class GraphCache:
@@ -25,12 +27,12 @@ class GraphCache:
     in one memory pool: a result is copied out before any other graph can overwrite it.
     """
 
-    def __init__(self, function: Callable[[Tensor, Any], Tensor], device: torch.device) -> None:
+    def __init__(self, function: Callable[[Tensor, Any], Selection], device: torch.device) -> None:
         self._function, self._device = function, device
         self._graphs: OrderedDict[Hashable, _Graph | None] = OrderedDict()
         self._lock = threading.Lock()
 
-    def __call__(self, tensor: Tensor, setting: Hashable) -> Tensor:
+    def __call__(self, tensor: Tensor, setting: Hashable) -> Selection:
         key = tensor.shape, setting
         with self._lock, torch.cuda.device(self._device.index):
             if key not in self._graphs:

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ivyolo.data.preparation import check_image_size
+from ivyolo._support.files import MEGABYTE, read_bytes
 from ivyolo.errors import InputError, require_packages
-from ivyolo.files import MEGABYTE, read_bytes
 from ivyolo.inference.engine import Engine, Output
+from ivyolo.model.input_settings import check_image_size
 
 
 class OnnxEngine(Engine):

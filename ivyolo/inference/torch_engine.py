@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ivyolo.allocator import expect_large_blocks
-from ivyolo.inference.engine import Engine, Limits, Output
+from ivyolo.inference.engine import Engine, Limits, Output, Selection
 from ivyolo.inference.graphs import GraphCache
 from ivyolo.model import IVYOLO
 from ivyolo.model.head import by_anchor, decode
 from ivyolo.ops import _native
+from ivyolo.ops.anchors import anchor_points
 from ivyolo.ops.folding import fold_in_place
-from ivyolo.ops.reference.assign import anchor_points
 
 
 def _class_logits(head: Any, x: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class TorchEngine(Engine):
         capturable = device.type == "cuda" and not _native.problem("cuda", device.index)
         self._graphs = GraphCache(self.detect, device) if capturable else None
 
-    def __call__(self, packed: Tensor, limits: Limits) -> Tensor:
+    def __call__(self, packed: Tensor, limits: Limits) -> Selection:
         return self._graphs(packed, limits) if self._graphs else super().__call__(packed, limits)
 
     def network(self, images: Tensor) -> Output:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ivyolo.errors import InputError
 
 
-class Size(NamedTuple):
+class ScaleSpec(NamedTuple):
     widths: tuple[int, int, int, int, int]  # channels at P1 to P5
     depths: tuple[int, int, int, int]  # bottlenecks at P2 to P5
     neck_depth: int
@@ -15,11 +15,11 @@ class Size(NamedTuple):
 
 
 SCALES = {
-    "n": Size((16, 32, 64, 96, 160), (1, 2, 2, 1), 1, 32),
-    "s": Size((16, 32, 64, 128, 256), (1, 2, 2, 1), 1, 48),
-    "m": Size((32, 64, 128, 256, 384), (2, 3, 3, 2), 2, 64),
+    "n": ScaleSpec((16, 32, 64, 96, 160), (1, 2, 2, 1), 1, 32),
+    "s": ScaleSpec((16, 32, 64, 128, 256), (1, 2, 2, 1), 1, 48),
+    "m": ScaleSpec((32, 64, 128, 256, 384), (2, 3, 3, 2), 2, 64),
 }
-CAMERAS = ("both", "visible", "infrared")
+CAMERA_CHOICES = ("both", "visible", "infrared")
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,13 @@ class ModelConfig:
         object.__setattr__(self, "names", list(names))
         if self.scale not in SCALES:
             raise InputError(f"scale must be one of {', '.join(SCALES)}, not {self.scale!r}")
-        if self.cameras not in CAMERAS:
-            raise InputError(f"cameras must be one of {', '.join(CAMERAS)}, not {self.cameras!r}")
+        if self.cameras not in CAMERA_CHOICES:
+            raise InputError(
+                f"cameras must be one of {', '.join(CAMERA_CHOICES)}, not {self.cameras!r}"
+            )
 
     @property
-    def size(self) -> Size:
+    def size(self) -> ScaleSpec:
         return SCALES[self.scale]
 
     @property

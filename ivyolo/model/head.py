@@ -34,18 +34,18 @@ def side_logits(box_logits: Tensor) -> Tensor:
 
 def decode(box_logits: Tensor, anchors: Tensor) -> Tensor:
     """Boxes ``[..., 5]`` in pixels. A side lies at the mean of its bins, in the box's own axes."""
-    odds = side_logits(box_logits).softmax(-1)
-    bins = torch.arange(BINS, dtype=odds.dtype, device=odds.device)
-    device = odds.device.type
+    probabilities = side_logits(box_logits).softmax(-1)
+    bins = torch.arange(BINS, dtype=probabilities.dtype, device=probabilities.device)
+    device = probabilities.device.type
     with (
         torch.autocast(device, enabled=False)
         if torch.is_autocast_enabled(device)
         else nullcontext()
     ):
-        left, top, right, bottom = ((odds @ bins) * anchors[..., 2:]).unbind(-1)
+        left, top, right, bottom = ((probabilities @ bins) * anchors[..., 2:]).unbind(-1)
     x, y = (right - left) / 2, (bottom - top) / 2
     if box_logits.shape[-1] > 4 * BINS:
-        angle = box_logits[..., -1].to(odds.dtype)
+        angle = box_logits[..., -1].to(probabilities.dtype)
         x, y = x * angle.cos() - y * angle.sin(), x * angle.sin() + y * angle.cos()
     else:
         angle = torch.zeros_like(x)

@@ -5,10 +5,10 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from ivyolo.model.blocks import C2f
-from ivyolo.model.config import ModelConfig, Size
+from ivyolo.model.config import ModelConfig, ScaleSpec
 from ivyolo.model.head import Head, Predictions, by_anchor
 from ivyolo.ops import BiFusion, Conv, ShuffleSPP
-from ivyolo.ops.reference.assign import anchor_points
+from ivyolo.ops.anchors import anchor_points
 
 LARGEST_STRIDE = 32
 
@@ -16,7 +16,7 @@ LARGEST_STRIDE = 32
 class Branch(nn.Module):
     """One camera's P1, and its stages from P2 to P5."""
 
-    def __init__(self, channels: int, size: Size) -> None:
+    def __init__(self, channels: int, size: ScaleSpec) -> None:
         super().__init__()
         self.stem = Conv(channels, size.widths[0], 3, 2)
         self.stages = nn.ModuleList(

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ivyolo.ops._tensors import sum_dtype
+from ivyolo.ops._tensors import acc_dtype
 
 FLOATS = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
@@ -116,7 +116,7 @@ def boxes(name: str, value: Tensor, form: str, dimensions: range) -> None:
 
 def _second_boxes(boxes1: Tensor, boxes2: Tensor, shape: Sequence[int]) -> None:
     tensor("boxes2", boxes2, boxes1, shape)
-    if sum_dtype(boxes2) != sum_dtype(boxes1):
+    if acc_dtype(boxes2) != acc_dtype(boxes1):
         raise TypeError(f"boxes2 has dtype {boxes2.dtype}, but boxes1 has {boxes1.dtype}")
 
 

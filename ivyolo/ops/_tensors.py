@@ -26,7 +26,7 @@ def empty_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=layout_of(x))
 
 
-def sum_dtype(x: Tensor) -> torch.dtype:
+def acc_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
@@ -37,12 +37,12 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     """Contiguous, and float32 if it was narrower."""
-    return cast(tensor, sum_dtype(tensor)).contiguous()
+    return cast(tensor, acc_dtype(tensor)).contiguous()
 
 
 def as_parameter(parameter: Tensor, x: Tensor) -> Tensor:
     """Contiguous, and of the type in which sums of ``x`` are taken."""
-    return cast(parameter, sum_dtype(x)).contiguous()
+    return cast(parameter, acc_dtype(x)).contiguous()
 
 
 def promoted(tensors: Sequence[Tensor]) -> list[Tensor]:

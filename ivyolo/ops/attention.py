@@ -11,12 +11,12 @@ from ivyolo.ops._backend import use_kernel
 from ivyolo.ops._native import addresses
 from ivyolo.ops._registry import below_autograd, register
 from ivyolo.ops._tensors import (
+    acc_dtype,
     as_parameter,
     cast,
     dense_like,
     empty_like,
     is_channels_last,
-    sum_dtype,
 )
 
 
@@ -94,7 +94,7 @@ def _allocate_gradients(
     _checks.shuffle_attention(x, parameters, groups, eps)
     _checks.like("grad", grad, x)
     shape = (x.shape[0] * groups, 2, parameters[0].shape[0], 2)
-    return empty_like(x), torch.empty(shape, dtype=sum_dtype(x), device=x.device)
+    return empty_like(x), torch.empty(shape, dtype=acc_dtype(x), device=x.device)
 
 
 def _backward(

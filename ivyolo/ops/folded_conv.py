@@ -1,16 +1,12 @@
 """A Conv for inference, as one kernel from its inputs to its result."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ivyolo.ops import _native
+from ivyolo.ops import _cpu_conv, _native
 from ivyolo.ops._backend import use_kernel
 from ivyolo.ops.conv import joined
-
-_BLOCK = 16  # kLanes of kernels/cpu/loops.h
 
 
 def has_conv_kernel(like: Tensor) -> bool:
@@ -19,8 +15,7 @@ def has_conv_kernel(like: Tensor) -> bool:
         return False
     if _native.on_gpu(like):
         return like.element_size() == 2 and _native.has_tensor_cores(like)
-    in_pairs = like.dtype == torch.bfloat16 and _native.load("cpu").convolves_bfloat16()
-    return in_pairs or like.dtype == torch.float32
+    return _cpu_conv.supports(like.dtype)
 
 
 class FoldedConv(nn.Module):
@@ -35,7 +30,7 @@ class FoldedConv(nn.Module):
         self.weight = weight.contiguous(memory_format=torch.channels_last)
         self.bias, self.stride = bias.to(weight.dtype), stride
         self.fused = weight.shape[3] % 2 == 1 and has_conv_kernel(weight)
-        self._padded_bias = functional.pad(bias.float(), (0, -len(bias) % _BLOCK))
+        self._padded_bias = functional.pad(bias.float(), (0, -len(bias) % _cpu_conv.BLOCK))
         self._packed: dict[tuple[int, ...], list[Tensor]] = {}
 
     def forward(
@@ -71,13 +66,17 @@ class FoldedConv(nn.Module):
                 *(residual, pitch, out, (height, width), kernel, stride),
             )
         else:
-            _native.call_cpu(
-                "conv_silu",
-                out,
-                [(x.data_ptr(), *own) for (x, _, _), own in zip(sources, layouts, strict=True)],
-                *(weights[0].data_ptr(), self._padded_bias.data_ptr()),
-                *(0 if residual is None else residual.data_ptr(), pitch, out.data_ptr()),
-                *(batch, height, width, channels, kernel, stride),
+            _cpu_conv.conv_silu(
+                maps=sources,
+                weights=weights[0],
+                bias=self._padded_bias,
+                residual=residual,
+                residual_stride=pitch,
+                out=out,
+                height=height,
+                width=width,
+                kernel_size=kernel,
+                stride=stride,
             )
         return out
 
@@ -105,16 +104,6 @@ class FoldedConv(nn.Module):
             self._packed[widths] = (
                 [part.clone(memory_format=torch.contiguous_format) for part in parts]
                 if on_gpu
-                else [_in_blocks(parts)]
+                else [_cpu_conv.pack_weights(parts)]
             )
         return self._packed[widths]
-
-
-def _in_blocks(parts: Sequence[Tensor]) -> Tensor:
-    """Each map's weights ``[k, k, C, out]`` as the blocks of kernels/cpu/layers/conv.cpp."""
-    word = 4 // parts[0].element_size()
-    padded = [functional.pad(p, (0, -p.shape[3] % _BLOCK, 0, -p.shape[2] % word)) for p in parts]
-    terms = torch.cat([part.flatten(0, 2) for part in padded])
-    return (
-        terms.unflatten(1, (-1, _BLOCK)).unflatten(0, (-1, word)).permute(2, 0, 3, 1).contiguous()
-    )

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from ivyolo.ops import reference
-from ivyolo.ops._tensors import sum_dtype
+from ivyolo.ops._tensors import acc_dtype
 from ivyolo.ops.conv import Conv
 from ivyolo.ops.cross import BiFusion
 from ivyolo.ops.folded_conv import FoldedConv, has_conv_kernel
 
 
 def _without_norm(block: Conv) -> tuple[Tensor, Tensor]:
-    block.to(sum_dtype(block.conv.weight))
+    block.to(acc_dtype(block.conv.weight))
     folded = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
     assert folded.bias is not None
     return folded.weight.detach(), folded.bias.detach()

@@ -11,7 +11,7 @@ from ivyolo.ops import _checks, _native, reference
 from ivyolo.ops._backend import run_box_op
 from ivyolo.ops._native import addresses
 from ivyolo.ops._registry import below_autograd, register
-from ivyolo.ops._tensors import as_parameter, cast, sum_dtype, widened
+from ivyolo.ops._tensors import acc_dtype, as_parameter, cast, widened
 
 
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 
 def _empty(boxes: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return torch.empty(shape, dtype=sum_dtype(boxes), device=boxes.device)
+    return torch.empty(shape, dtype=acc_dtype(boxes), device=boxes.device)
 
 
 def _allocate_matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ivyolo.ops import _checks, _native
 from ivyolo.ops._backend import use_kernel
 from ivyolo.ops._native import addresses
 from ivyolo.ops._registry import below_autograd, register
-from ivyolo.ops._tensors import as_parameter, cast, is_channels_last, sum_dtype
+from ivyolo.ops._tensors import acc_dtype, as_parameter, cast, is_channels_last
 
 _LAST = torch.channels_last
 
@@ -37,7 +37,7 @@ def _train(x: Tensor, norm: Any) -> Tensor:
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """A map like ``x``, and two numbers for each channel."""
     _checks.batch_norm_silu(x, weight, bias, eps)
-    by_channel = torch.empty((2, x.shape[1]), dtype=sum_dtype(x), device=x.device)
+    by_channel = torch.empty((2, x.shape[1]), dtype=acc_dtype(x), device=x.device)
     return torch.empty_like(x, memory_format=_LAST), by_channel
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ivyolo.data.images import Size
-from ivyolo.data.preparation import BLANK
+from ivyolo.imaging.images import Size
+from ivyolo.imaging.preparation import BLANK
 from ivyolo.training.config import Recipe
-from ivyolo.training.loader import Picture
+from ivyolo.training.loader import TrainSample
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _CHANNELS = slice(0, 3), slice(3, 4), slice(0, 0)  # of the visible camera, the infrared, neither
@@ -54,7 +54,7 @@ class _View(NamedTuple):
 
 
 def plan(
-    pictures: Sequence[Picture],
+    pictures: Sequence[TrainSample],
     canvas: Size,
     recipe: Recipe,
     rotated: bool,
@@ -85,7 +85,7 @@ def plan(
 
 
 def _view(
-    pictures: Sequence[Picture],
+    pictures: Sequence[TrainSample],
     index: int,
     mosaic: bool,
     canvas: Size,
@@ -147,7 +147,7 @@ def _colour_map(strength: float, lost: int, random: np.random.Generator) -> np.n
 
 
 def _atlas(
-    pictures: Sequence[Picture], lost: Sequence[int], drift: int, random: np.random.Generator
+    pictures: Sequence[TrainSample], lost: Sequence[int], drift: int, random: np.random.Generator
 ) -> np.ndarray:
     height, width = np.max([picture.pixels.shape[1:] for picture in pictures], axis=0) + 2
     atlas = np.full((4, len(pictures), height, width), BLANK, np.uint8)

@@ -18,7 +18,7 @@ _EPS = 1e-7
 def _in_target_axes(predicted: Tensor, target: Tensor) -> Tensor:
     """The offset of the predicted centre, ``[..., 2]``."""
     dx, dy = (predicted[..., :2] - target[..., :2]).unbind(-1)
-    return torch.stack(boxes.turn(dx, dy, -target[..., 4]), dim=-1)
+    return torch.stack(boxes.rotate(dx, dy, -target[..., 4]), dim=-1)
 
 
 def focaler_ciou(predicted: Tensor, target: Tensor) -> Tensor:

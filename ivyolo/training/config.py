@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ivyolo.data.preparation import check_image_size
+from ivyolo._support.files import AnyPath
 from ivyolo.errors import InputError
-from ivyolo.files import AnyPath
+from ivyolo.model.input_settings import check_image_size
 
 
 @dataclass(frozen=True)

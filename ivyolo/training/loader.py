@@ -7,20 +7,20 @@ import numpy as np
 import torch
 
 from ivyolo import boxes as geometry
+from ivyolo._support.prefetch import prefetch
 from ivyolo.data.dataset import PairedDataset, Skipped
-from ivyolo.data.images import Size
-from ivyolo.data.preparation import pack, padded, resize
 from ivyolo.errors import BrokenImageError, InputError
-from ivyolo.threads import ahead
+from ivyolo.imaging.images import Size
+from ivyolo.imaging.preparation import pack, padded, resize
 
 
-class Picture(NamedTuple):
+class TrainSample(NamedTuple):
     pixels: np.ndarray  # [4, h, w] uint8, with its long side at the image size
     boxes: np.ndarray  # [N, 5]
     labels: np.ndarray  # [N], and -1 for an ignore region
 
 
-class Pictures:
+class TrainSamples:
     """The readable frames of a split. They are kept decoded, up to ``budget`` bytes.
 
     Every frame is read once at the start, so that a broken one cannot stop a run hours in.
@@ -34,11 +34,11 @@ class Pictures:
         advance: Callable[[], None] = lambda: None,
     ) -> None:
         self._dataset, self._image_size = dataset, image_size
-        self._cache: dict[int, Picture] = {}
+        self._cache: dict[int, TrainSample] = {}
         self.indices: list[int] = []
         self.skipped: list[Skipped] = []
         shapes = []
-        for index, picture in enumerate(ahead(self._try, range(len(dataset)), depth=32)):
+        for index, picture in enumerate(prefetch(self._try, range(len(dataset)), depth=32)):
             advance()
             if isinstance(picture, Skipped):
                 self.skipped.append(picture)
@@ -56,24 +56,24 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, position: int) -> Picture:
+    def __getitem__(self, position: int) -> TrainSample:
         index = self.indices[position]
         return self._cache.get(index) or self._read(index)
 
-    def _try(self, index: int) -> Picture | Skipped:
+    def _try(self, index: int) -> TrainSample | Skipped:
         try:
             return self._read(index)
         except BrokenImageError as error:
             return Skipped("broken image", str(error))
 
-    def _read(self, index: int) -> Picture:
+    def _read(self, index: int) -> TrainSample:
         sample = self._dataset[index]
         packed = torch.from_numpy(pack(sample.visible, sample.infrared))
         pixels = resize(packed[None], self._image_size)[0].numpy().copy(order="C")
         boxes = geometry.rescale(
             sample.boxes, pixels.shape[2] / packed.shape[1], pixels.shape[1] / packed.shape[0]
         )
-        return Picture(pixels, boxes.numpy(), sample.labels.where(~sample.ignore, -1).numpy())
+        return TrainSample(pixels, boxes.numpy(), sample.labels.where(~sample.ignore, -1).numpy())
 
 
 def steps_in_epoch(pictures: int, batch_size: int) -> int:

@@ -138,9 +138,9 @@ class Optimizer:
         spread = (self._variance / (1 - _BETA2**steps)).sqrt_().add_(1e-8)
         torch.div(self._momentum[start:], spread.mul_(1 - beta1**steps), out=gradient[start:])
 
-        ahead = gradient[:start].lerp_(self._momentum[:start], beta1)  # Nesterov's
+        nesterov = gradient[:start].lerp_(self._momentum[:start], beta1)  # Nesterov's
         sizes = [math.prod(shape) for shape in self._shapes]
-        for part, shape in zip(ahead.split(sizes) if sizes else (), self._shapes, strict=True):
+        for part, shape in zip(nesterov.split(sizes) if sizes else (), self._shapes, strict=True):
             matrices = part.view(shape)
             # Scaled to the size of an Adam step, so that the two share a learning rate.
             matrices.copy_(orthogonalise(matrices.to(self._matrix_dtype)))

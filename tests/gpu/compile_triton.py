@@ -11,7 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ivyolo import doctor, ops
+from ivyolo import ops
+from ivyolo.cli import doctor_checks as doctor
 from tests.gpu.backends import pretend_gpu
 
 

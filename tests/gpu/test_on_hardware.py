@@ -67,10 +67,10 @@ def test_kernels_run_on_their_tensors_device():
 
 
 def test_a_training_step_never_waits(scenes):
-    learner, plan, canvas = learner_and_plan(scenes, torch.device("cuda", 0))
-    learner.step([plan.pinned()], canvas, 1e-3, 0.9)
+    train_step, plan, canvas = learner_and_plan(scenes, torch.device("cuda", 0))
+    train_step.step([plan.pinned()], canvas, 1e-3, 0.9)
     with no_waiting():
-        losses = learner.step([plan.pinned()], canvas, 1e-3, 0.9)
+        losses = train_step.step([plan.pinned()], canvas, 1e-3, 0.9)
     assert losses.isfinite().all()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ivyolo import ops
-from ivyolo.ops.reference.assign import anchor_points
+from ivyolo.ops.anchors import anchor_points
 from tests import oracles
 
 SIZE, STRIDES = (32, 48), (4, 8, 16)
@@ -50,11 +50,11 @@ def by_hand(scores, boxes, targets, labels, top_k):
         for key, v in picks.items()
         if v[0] == max(o[0] for k, o in picks.items() if k[1] == key[1])
     }
-    quality = {}
+    target_scores = {}
     for (target, anchor), (_, fit) in won.items():
         ious, fits = zip(*(value for key, value in won.items() if key[0] == target), strict=True)
-        quality[target, anchor] = fit / max(fits) * max(ious)
-    return quality, ignored - {anchor for _, anchor in won}
+        target_scores[target, anchor] = fit / max(fits) * max(ious)
+    return target_scores, ignored - {anchor for _, anchor in won}
 
 
 @pytest.mark.parametrize("top_k", [1, 4, 32])
@@ -66,17 +66,17 @@ def test_it_follows_the_rule(box_device, top_k):
     labels = torch.tensor([[0, 1, -1, 0, 1, 1], [1, 1, 0, 0, 0, -1]])
     result = assign(box_device, scores, boxes, targets, labels, top_k=top_k)
     for image in range(2):
-        quality, ignored = by_hand(
+        target_scores, ignored = by_hand(
             *(t[image].tolist() for t in (scores, boxes, targets, labels)), top_k
         )
         slots = (result.anchors[image] >= 0).nonzero().tolist()
         found = {
-            (t, int(result.anchors[image, t, k])): float(result.quality[image, t, k])
+            (t, int(result.anchors[image, t, k])): float(result.target_scores[image, t, k])
             for t, k in slots
         }
-        assert found == pytest.approx(quality, abs=1e-4)
+        assert found == pytest.approx(target_scores, abs=1e-4)
         assert set(result.ignored[image].nonzero()[:, 0].tolist()) == ignored
-    assert (result.quality[result.anchors < 0] == 0).all()
+    assert (result.target_scores[result.anchors < 0] == 0).all()
 
 
 def test_a_speck_gets_anchors_and_a_twin_gets_none(box_device):
@@ -94,7 +94,7 @@ def test_padding_and_nonsense_assign_nothing(box_device):
     assert (result.anchors == -1).all()
     assert not result.ignored.any()
     result = assign(box_device, scores * math.nan, boxes, targets[:, 3:], torch.tensor([[0]]))
-    assert (result.quality == 0).all()
+    assert (result.target_scores == 0).all()
     assert assign(
         box_device, scores, boxes, targets[:, :0], torch.zeros(1, 0).long()
     ).anchors.shape == (1, 0, 4)

@@ -7,7 +7,7 @@ from ivyolo import boxes
 from ivyolo.data import open_dataset
 from ivyolo.training import augment
 from ivyolo.training.config import Recipe
-from ivyolo.training.loader import Picture, Pictures, epoch_order
+from ivyolo.training.loader import TrainSample, TrainSamples, epoch_order
 
 STEADY = {"colour": 0, "visible_dropout": 0, "infrared_dropout": 0, "drift": 0}
 CANVAS = 128, 96
@@ -18,7 +18,7 @@ def picture(width, height, box):
     pixels = np.zeros((height * 8, width * 8), np.uint8)
     cv2.fillConvexPoly(pixels, np.int32(boxes.to_corners(torch.tensor(box)).numpy() * 8), 255)
     pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
-    return Picture(np.stack([pixels] * 4), np.float32([box]), np.array([1]))
+    return TrainSample(np.stack([pixels] * 4), np.float32([box]), np.array([1]))
 
 
 @pytest.mark.parametrize("mosaic", [0, 1])
@@ -36,7 +36,7 @@ def test_boxes_and_both_cameras_move_together(rotated, mosaic):
     y, x = torch.meshgrid(torch.arange(96) + 0.5, torch.arange(128) + 0.5, indexing="ij")
     assert (plan.labels == 1).sum() >= 5
     for image, own in zip(images[:, 3], plan.boxes[..., None, None], strict=True):
-        along, across = boxes.turn(x - own[:, 0], y - own[:, 1], -own[:, 4])
+        along, across = boxes.rotate(x - own[:, 0], y - own[:, 1], -own[:, 4])
         outside = torch.maximum(along.abs() - own[:, 2] / 2, across.abs() - own[:, 3] / 2).amin(0)
         assert (image[outside < -0.5] > 0.5).all()
         assert (image[outside > 0.6] < 0.5).all()
@@ -64,7 +64,7 @@ def test_an_epoch_shows_every_picture():
 
 def test_the_cache_keeps_to_its_budget_and_changes_nothing(scenes):
     pictures, cached = (
-        Pictures(open_dataset(scenes), 48, budget) for budget in (3.5 * 4 * 32 * 48, 1e9)
+        TrainSamples(open_dataset(scenes), 48, budget) for budget in (3.5 * 4 * 32 * 48, 1e9)
     )
     assert (len(pictures._cache), pictures.canvas) == (3, (64, 32))
     np.testing.assert_equal(pictures[9], cached[9])

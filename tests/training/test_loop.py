@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from ivyolo import InputError, TrainConfig, evaluate, train
-from ivyolo.checkpoint import Checkpoint
-from ivyolo.data.scenes import write_scenes
+from ivyolo.cli.demo_scenes import write_scenes
+from ivyolo.model.checkpoint import Checkpoint
 from ivyolo.training.config import Recipe
 
 SMALL = {"epochs": 3, "batch_size": 4, "image_size": 64, "device": "cpu"}

@@ -5,7 +5,7 @@ import torch
 
 from ivyolo import boxes
 from ivyolo.model.head import BINS, Predictions
-from ivyolo.ops.reference.assign import anchor_points
+from ivyolo.ops.anchors import anchor_points
 from ivyolo.training.box_loss import BOX_LOSSES, focaler_ciou, piou2
 from ivyolo.training.config import Recipe
 from ivyolo.training.loss import detection_loss, distribution_loss
@@ -36,7 +36,7 @@ def test_focaler_ciou_is_equation_11():
 def test_turning_both_boxes_changes_no_loss(name):
     def turned(b):
         return torch.stack(
-            (*boxes.turn(b[:, 0], b[:, 1], torch.tensor(0.7)), b[:, 2], b[:, 3], b[:, 4] + 0.7), 1
+            (*boxes.rotate(b[:, 0], b[:, 1], torch.tensor(0.7)), b[:, 2], b[:, 3], b[:, 4] + 0.7), 1
         )
 
     a, b = scattered(30, 40), scattered(30, 40)

@@ -52,42 +52,42 @@ def test_orthogonalising_evens_out_the_singular_values():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_step_that_is_not_finite_changes_nothing(scenes, dtype):
-    learner, plan, canvas = learner_and_plan(scenes, dtype=torch.float32)
-    learner.optimizer = Optimizer(learner.model, learner.average, Recipe(), dtype)
-    assert learner.step([plan], canvas, 1e-3, 0.9).isfinite().all()
+    train_step, plan, canvas = learner_and_plan(scenes, dtype=torch.float32)
+    train_step.optimizer = Optimizer(train_step.model, train_step.average, Recipe(), dtype)
+    assert train_step.step([plan], canvas, 1e-3, 0.9).isfinite().all()
 
     def state():
-        own = learner.optimizer.state()
+        own = train_step.optimizer.state()
         return copy.deepcopy(
             [
-                learner.model.state_dict(),
-                learner.average.state_dict(),
+                train_step.model.state_dict(),
+                train_step.average.state_dict(),
                 own["momentum"],
                 own["variance"],
                 own["steps"],
             ]
         )
 
-    before, scale = state(), learner.optimizer.loss_scale.item()
+    before, scale = state(), train_step.optimizer.loss_scale.item()
     assert (
-        learner.step([plan._replace(colours=plan.colours * torch.nan)], canvas, 1e-3, 0.9)
+        train_step.step([plan._replace(colours=plan.colours * torch.nan)], canvas, 1e-3, 0.9)
         .isnan()
         .all()
     )
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert learner.optimizer.failures == 1
-    assert learner.optimizer.loss_scale == (scale / 2 if dtype == torch.float16 else 1)
-    assert learner.step([plan], canvas, 1e-3, 0.9).isfinite().all()
-    assert learner.optimizer.failures == 0
+    assert train_step.optimizer.failures == 1
+    assert train_step.optimizer.loss_scale == (scale / 2 if dtype == torch.float16 else 1)
+    assert train_step.step([plan], canvas, 1e-3, 0.9).isfinite().all()
+    assert train_step.optimizer.failures == 0
 
 
 def test_two_passes_make_one_step_with_their_mean_gradient(scenes):
     weights = []
     for passes in (1, 2):
         torch.manual_seed(0)
-        learner, plan, canvas = learner_and_plan(scenes)
-        learner.step([copy.copy(plan) for _ in range(passes)], canvas, 1e-3, 0.9)
-        weights.append(learner.optimizer.state()["momentum"])
+        train_step, plan, canvas = learner_and_plan(scenes)
+        train_step.step([copy.copy(plan) for _ in range(passes)], canvas, 1e-3, 0.9)
+        weights.append(train_step.optimizer.state()["momentum"])
     torch.testing.assert_close(*weights)
 
 

@@ -133,12 +133,12 @@ def _backward_kernel(
         normal = (load(x + row * C + channel, mask) - mean) * inverse_std
         z = normal * scale + shift
         gate = tl.sigmoid(z)
-        by_z = load(grad + row * PITCH + channel, mask) * gate * (1 + z * (1 - gate))
+        grad_z = load(grad + row * PITCH + channel, mask) * gate * (1 + z * (1 - gate))
         if SUMMING:
-            by_weight += by_z * normal
-            by_bias += by_z
+            by_weight += grad_z * normal
+            by_bias += grad_z
         else:
-            result = scale * inverse_std * (by_z - by_bias - normal * by_weight)
+            result = scale * inverse_std * (grad_z - by_bias - normal * by_weight)
             tl.store(grad_x + row * C + channel, result, mask=mask)
         first += parts * _BLOCK_R
     if SUMMING:

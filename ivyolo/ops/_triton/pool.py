@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ivyolo.ops._tensors import sum_dtype
+from ivyolo.ops._tensors import acc_dtype
 from ivyolo.ops._triton.common import launch, load, place, program_tile
 
 _LOWEST = tl.constexpr(float("-inf"))
@@ -200,7 +200,7 @@ def pyramid_max_pool_backward(
 
     above, above_channels = grad, 4 * channels
     for level in (2, 1, 0):
-        result = torch.empty_like(grad_x, dtype=sum_dtype(grad)) if level else grad_x
+        result = torch.empty_like(grad_x, dtype=acc_dtype(grad)) if level else grad_x
         launch(
             _route_kernel,
             tiles * triton.cdiv(channels, block_c),

@@ -7,28 +7,14 @@ import torch
 from torch import Tensor
 
 from ivyolo.ops import _checks
+from ivyolo.ops.anchors import anchor_points
 from ivyolo.ops.reference.iou import is_valid, paired_box_iou_rotated
 
 
 class Assignment(NamedTuple):
     anchors: Tensor  # [B, M, top_k] int64: the anchors that serve each target, and -1 for none
-    quality: Tensor  # [B, M, top_k] float32: the score that each should learn, and 0 for none
+    target_scores: Tensor  # [B, M, top_k] float32: the score that each should learn, and 0 for none
     ignored: Tensor  # [B, A] bool: the anchors in an ignore region that serve no target
-
-
-def anchor_points(
-    image_size: Sequence[int], strides: Sequence[int], device: torch.device
-) -> Tensor:
-    """``[A, 3]``: the x, y and stride of each cell's centre, level by level and row by row."""
-    levels = []
-    for stride in strides:
-        rows, columns = (
-            (torch.arange(side // stride, dtype=torch.float32, device=device) + 0.5) * stride
-            for side in image_size
-        )
-        y, x = torch.meshgrid(rows, columns, indexing="ij")
-        levels.append(torch.stack((x, y, torch.full_like(x, stride)), dim=-1).flatten(0, 1))
-    return torch.cat(levels)
 
 
 def settle(anchors: Tensor, ious: Tensor, alignments: Tensor, ignored: Tensor) -> Assignment:
@@ -43,8 +29,10 @@ def settle(anchors: Tensor, ious: Tensor, alignments: Tensor, ignored: Tensor) -
     won = (best.gather(1, places) == claims).view_as(anchors) & (anchors >= 0)
 
     ious, alignments = ious * won, alignments * won
-    quality = alignments / alignments.amax(-1, keepdim=True) * ious.amax(-1, keepdim=True)
-    return Assignment(anchors.where(won, -1), quality.where(won, 0), (ignored != 0) & (best == 0))
+    target_scores = alignments / alignments.amax(-1, keepdim=True) * ious.amax(-1, keepdim=True)
+    return Assignment(
+        anchors.where(won, -1), target_scores.where(won, 0), (ignored != 0) & (best == 0)
+    )
 
 
 def _contains(boxes: Tensor, points: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ivyolo.ops import _checks
-from ivyolo.ops._tensors import sum_dtype
+from ivyolo.ops._tensors import acc_dtype
 
 _LARGEST_ANGLE = 1e12
 _PAIRS_AT_ONCE = 1 << 14
@@ -71,7 +71,7 @@ def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     shared = _intersection(corners, a[..., 2:4] / 2)
     iou = shared / (a[..., 2] * a[..., 3] + b[..., 2] * b[..., 3] - shared)
     iou = iou + (iou.clamp(0, 1) - iou).detach()
-    return torch.where(meets, iou, 0.0).to(sum_dtype(boxes1))
+    return torch.where(meets, iou, 0.0).to(acc_dtype(boxes1))
 
 
 @torch.no_grad()
@@ -81,7 +81,7 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     distance = torch.hypot(a[..., 0] - b[..., 0], a[..., 1] - b[..., 1])
     near = 2 * distance <= torch.hypot(a[..., 2], a[..., 3]) + torch.hypot(b[..., 2], b[..., 3])
     a, b = torch.broadcast_tensors(a, b)
-    out = torch.zeros_like(near, dtype=sum_dtype(boxes1), memory_format=torch.contiguous_format)
+    out = torch.zeros_like(near, dtype=acc_dtype(boxes1), memory_format=torch.contiguous_format)
     for part in near.nonzero().split(_PAIRS_AT_ONCE):
         pairs = part.unbind(-1)
         out[pairs] = paired_box_iou_rotated(a[pairs], b[pairs]).to(out.dtype)

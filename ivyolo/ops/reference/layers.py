@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ivyolo.ops import _checks
-from ivyolo.ops._tensors import layout_of, promoted, sum_dtype
+from ivyolo.ops._tensors import acc_dtype, layout_of, promoted
 
 
 def _autocast(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -28,7 +28,7 @@ def _blend(inputs: Sequence[Tensor], weights: Tensor, eps: float) -> Tensor:
 def weighted_fusion(inputs: Sequence[Tensor], weights: Tensor, eps: float = 1e-4) -> Tensor:
     inputs = _autocast(inputs)
     _checks.weighted_fusion(inputs, weights, eps)
-    return _blend(inputs, weights.to(sum_dtype(inputs[0])).relu(), eps)
+    return _blend(inputs, weights.to(acc_dtype(inputs[0])).relu(), eps)
 
 
 def cross_fusion(
@@ -36,7 +36,7 @@ def cross_fusion(
 ) -> tuple[Tensor, Tensor]:
     visible, infrared, top_down = _autocast((visible, infrared, top_down))
     _checks.cross_fusion(visible, infrared, top_down, weights, eps)
-    weights = weights.to(sum_dtype(visible)).relu()
+    weights = weights.to(acc_dtype(visible)).relu()
     return (
         _blend((visible, top_down), weights * weights[0], eps),
         _blend((infrared, top_down), weights.flip(0) * weights[1], eps),
@@ -65,7 +65,7 @@ def shuffle_attention(
 ) -> Tensor:
     parameters = channel_weight, channel_bias, spatial_weight, spatial_bias
     _checks.shuffle_attention(x, parameters, groups, eps)
-    dtype = sum_dtype(x)
+    dtype = acc_dtype(x)
     cw, cb, sw, sb = (parameter.to(dtype)[:, None, None] for parameter in parameters)
     first, second = x.to(dtype).unflatten(1, (groups, 2, x.shape[1] // (2 * groups))).unbind(2)
 

@@ -1,0 +1,1 @@
+"""What every folder may use: files, text, progress bars, prefetching and devices."""

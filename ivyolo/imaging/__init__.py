@@ -1,0 +1,1 @@
+"""Pixels: images, thermal levels, video, live cameras, registration and drawing."""

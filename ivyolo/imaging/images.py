@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ivyolo._support.files import MEGABYTE, AnyPath, read_bytes, write_bytes
 from ivyolo.errors import BrokenImageError, InputError
+from ivyolo.model.input_settings import ThermalLevels
 
 ImageLike = AnyPath | np.ndarray | Tensor
 Size = tuple[int, int]  # width, height
@@ -112,7 +113,14 @@ def as_visible(image: ImageLike) -> np.ndarray:
     return cv2.cvtColor(array, cv2.COLOR_GRAY2RGB) if array.ndim == 2 else array
 
 
-def as_infrared(image: ImageLike) -> np.ndarray:
+def as_infrared(image: ImageLike, levels: ThermalLevels | None = None) -> np.ndarray:
+    """8-bit grey in which hot is bright."""
+    levels = levels or ThermalLevels()
+    grey = _as_grey(image, levels.range)
+    return 255 - grey if levels.black_hot else grey
+
+
+def _as_grey(image: ImageLike, fixed_range: tuple[float, float] | None) -> np.ndarray:
     """8-bit grey. 8-bit levels stay as they are, even when divided by 255; others are stretched."""
     array = _as_array("infrared", image)
     if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
@@ -120,7 +128,10 @@ def as_infrared(image: ImageLike) -> np.ndarray:
         if np.abs(levels - np.rint(levels)).max() < 1e-3:
             array = np.rint(levels).astype(np.uint8)
     if array.dtype != np.uint8:
-        return stretch(array if array.ndim == 2 else array.mean(2, dtype=np.float64))
+        raw = array if array.ndim == 2 else array.mean(2, dtype=np.float64)
+        if fixed_range is None:
+            return stretch(raw)
+        return np.rint(np.interp(np.nan_to_num(raw), fixed_range, (0, 255))).astype(np.uint8)
     array = np.ascontiguousarray(array)
     return array if array.ndim == 2 else cv2.cvtColor(array, cv2.COLOR_RGB2GRAY)
 

@@ -5,8 +5,10 @@ one, which maps visible pixels to infrared pixels, the frame is the infrared ima
 are continuous: the first pixel spans 0 to 1.
 """
 
-from dataclasses import dataclass
-from pathlib import Path
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -14,12 +16,17 @@ import numpy as np
 import yaml
 
 from ivyolo._support.files import AnyPath, read_text
-from ivyolo.errors import InputError
+from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging.images import Size, size_of
 from ivyolo.imaging.points import read_points
+from ivyolo.model.input_settings import Homography
 
 _ASPECT_TOLERANCE = 0.01
 _TO_PIXEL_INDEX = np.array([[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]])
+
+
+class WrongSizeError(BrokenImageError):
+    """A pair is not of the sizes that the homography is for."""
 
 
 def scaling(source: Size, target: Size) -> np.ndarray:
@@ -36,10 +43,11 @@ class Registration:
 
     @classmethod
     def between(
-        cls, visible: Size, infrared: Size, homography: np.ndarray | None, subject: object
+        cls, visible: Size, infrared: Size, homography: Homography | None, subject: object
     ) -> "Registration":
         if homography is not None:
-            return cls(infrared, homography, np.eye(3))
+            _check_sizes(homography, visible, infrared, subject)
+            return cls(infrared, np.asarray(homography), np.eye(3))
         if abs(visible[0] * infrared[1] / (visible[1] * infrared[0]) - 1) > _ASPECT_TOLERANCE:
             raise InputError(
                 f"{subject}: the visible image is {visible[0]}x{visible[1]} and the infrared one"
@@ -74,24 +82,82 @@ def _warp(image: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
     return cv2.warpPerspective(image, matrix, size)
 
 
-def as_homography(value: Any, subject: object = "homography") -> np.ndarray | None:
-    """From a 3 x 3 matrix, nine numbers as a list or text, or a file from ``ivyolo register``."""
-    if value is None:
-        return None
+def as_homography(value: Any, subject: object = "homography") -> Homography | None:
+    """From a file that ``ivyolo register`` wrote, a 3 x 3 matrix, nine numbers as a list or as
+    text, or the mapping of ``Homography.to_json``. ``subject`` opens any message."""
+    if value is None or isinstance(value, Homography):
+        return value
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isfile(value)):  # noqa: PTH113 (nine numbers may be too long for a Path)
+        subject, value = value, _read_homography(value)
+    if isinstance(value, str):
+        value = value.translate(str.maketrans(",;[]", "    ")).split()
     try:
-        if isinstance(value, Path) or (isinstance(value, str) and Path(value).is_file()):
-            subject, value = value, yaml.safe_load(read_text(value))
-            value = value.get("homography") if isinstance(value, dict) else value
-        if isinstance(value, str):
-            value = value.translate(str.maketrans(",;[]", "    ")).split()
-        matrix = np.array(value, dtype=np.float64).reshape(3, 3)
-    except (ValueError, TypeError, OSError, yaml.YAMLError):
-        raise InputError(
-            f"{subject}: a homography is nine numbers, or a file that holds them"
-        ) from None
-    if not np.isfinite(matrix).all() or np.linalg.matrix_rank(matrix) < 3:
-        raise InputError(f"{subject}: the homography cannot be inverted")
-    return matrix
+        return Homography.from_json(value) if isinstance(value, Mapping) else Homography(value)
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
+
+
+def _read_homography(path: AnyPath) -> Any:
+    text = read_text(path)
+    try:
+        content = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return text  # rows of numbers with tabs or brackets are not YAML
+    return content.get("homography", content) if isinstance(content, dict) else content
+
+
+def with_sizes(homography: Homography, sizes: Iterable[tuple[Size, Size]]) -> Homography:
+    """Tie a homography that states no sizes to one of a data set's (visible, infrared) sizes.
+
+    Of the sizes that it can serve it takes the commonest, and among equals the one whose two
+    views it centres best on each other.
+    """
+    counts = Counter(pair for pair in sizes if homography.fits(*pair))
+    matrix = np.asarray(homography)
+    candidates = [pair for pair in counts if not _misses_view(matrix, *pair)]
+    if not candidates:
+        return homography
+    best = min(candidates, key=lambda pair: (-counts[pair], _centre_offset(matrix, *pair)))
+    return replace(homography, visible_size=best[0], infrared_size=best[1])
+
+
+def _check_sizes(homography: Homography, visible: Size, infrared: Size, subject: object) -> None:
+    sizes = f"the visible image is {_as_text(visible)} and the infrared one {_as_text(infrared)}"
+    if not homography.fits(visible, infrared):
+        raise WrongSizeError(
+            f"{subject}: {sizes}, but the homography is for"
+            f" {_as_text(homography.visible_size or visible)} and"
+            f" {_as_text(homography.infrared_size or infrared)}"
+        )
+    if homography.visible_size is None and _misses_view(np.asarray(homography), visible, infrared):
+        raise WrongSizeError(
+            f"{subject}: {sizes}, and the homography leaves much of the infrared view empty, so it"
+            " seems to be for other sizes. If it is right, state its visible_size in its file"
+        )
+
+
+def _as_text(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def _project(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return cv2.perspectiveTransform(points.reshape(-1, 1, 2).astype(np.float64), matrix)[:, 0]
+
+
+def _centre_offset(matrix: np.ndarray, visible: Size, infrared: Size) -> float:
+    """How far the visible centre lands from the infrared one, as a share of the infrared sides."""
+    centre = _project(np.divide(visible, 2), matrix)[0]
+    return float(np.abs(centre / infrared - 0.5).max())
+
+
+def _misses_view(matrix: np.ndarray, visible: Size, infrared: Size) -> bool:
+    """Whether the visible image lands off centre and leaves a third of the infrared view empty."""
+    if _centre_offset(matrix, visible, infrared) < 0.15:
+        return False
+    grid = (np.mgrid[:16, :16].reshape(2, -1).T + 0.5) / 16 * infrared
+    in_visible = _project(grid, np.linalg.inv(matrix))
+    covered = ((in_visible >= 0) & (in_visible <= visible)).all(axis=1)
+    return bool(covered.mean() < 2 / 3)
 
 
 def fit_homography(path: AnyPath) -> tuple[np.ndarray, np.ndarray]:

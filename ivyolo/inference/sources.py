@@ -17,7 +17,9 @@ from ivyolo.data import pairing
 from ivyolo.data.folders import natural_order
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging.images import SUFFIXES, as_infrared, as_visible
+from ivyolo.imaging.losses import Losses
 from ivyolo.imaging.video import STALE_AFTER, Camera, Video, VideoFrame, is_live, shown
+from ivyolo.model.input_settings import ThermalLevels
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,12 @@ def _kind(source: AnyPath | int) -> str:
 
 
 def open_sources(
-    visible: FrameSource, infrared: FrameSource, offset: float
+    visible: FrameSource,
+    infrared: FrameSource,
+    offset: float = 0,
+    *,
+    levels: ThermalLevels | None = None,
+    losses: Losses | None = None,
 ) -> tuple[Generator[FramePair, None, None], bool]:
     """The pairs, read as they are asked for, and whether they are live."""
     sources = visible, infrared

@@ -1,6 +1,10 @@
 #include "bind.h"
 #include "cpu/kernels.h"
 
+namespace ivyolo {
+void bind_plan(pybind11::module_& module);  // in plan.cpp
+}
+
 PYBIND11_MODULE(_cpu, module) {
   using namespace ivyolo;
   bind(module, "limit_isa", cpu::limit_isa);
@@ -14,11 +18,10 @@ PYBIND11_MODULE(_cpu, module) {
   bind(module, "shuffle_attention_backward", cpu::shuffle_attention_backward);
   bind(module, "batch_norm_silu", cpu::batch_norm_silu);
   bind(module, "batch_norm_silu_backward", cpu::batch_norm_silu_backward);
-  bind(module, "conv_silu", cpu::conv_silu);
-  module.def("convolves_bfloat16", cpu::convolves_bfloat16);
   bind(module, "box_iou", cpu::box_iou);
   bind(module, "paired_box_iou", cpu::paired_box_iou);
   bind(module, "paired_box_iou_backward", cpu::paired_box_iou_backward);
   bind(module, "nms", cpu::nms);
   bind(module, "pick_anchors", cpu::pick_anchors);
+  bind_plan(module);
 }

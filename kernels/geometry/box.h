@@ -3,6 +3,10 @@
 
 #include "geometry/scalar.h"
 
+#ifndef IVYOLO_EXACT_ROUNDING
+#error "Box geometry needs exact rounding: add this file to GEOMETRY_SOURCES in setup.py"
+#endif
+
 namespace ivyolo {
 
 constexpr int kBoxFields = 5;  // cx, cy, w, h, angle

@@ -21,6 +21,7 @@ HAS_GPU = torch.cuda.is_available()
 SHIM_FLAGS = [
     "-std=c++20",
     "-ffp-contract=off",
+    "-DIVYOLO_EXACT_ROUNDING",
     "-pthread",
     f"-I{ROOT}/kernels",
     f"-I{ROOT}/tests/gpu/shim",

@@ -36,6 +36,7 @@ def test_kernels_compile_with_no_stack_or_spills(architecture, tmp_path):
     command = [
         "nvcc",
         *flags,
+        "-DIVYOLO_EXACT_ROUNDING",
         "-Werror=all-warnings",
         f"-I{ROOT}/kernels",
         source,

@@ -100,6 +100,22 @@ def align_angles(boxes: Tensor, near: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*fields), dim=-1)
 
 
+def to_long_edge(boxes: Tensor) -> Tensor:
+    """The same boxes with ``w >= h`` and ``-pi/2 <= angle < pi/2``: mmrotate's ``le90``.
+
+    The angle is then the direction of the long side, so it follows an object as that turns. A box
+    that already has this form is returned unchanged, and any other moves only by rounding.
+    """
+    cx, cy, w, h, angle = _floats("boxes", boxes, 5).unbind(-1)
+    is_tall = h > w
+    turned = torch.where(is_tall, angle.double() + math.pi / 2, angle.double())
+    half_turns = torch.floor(turned / math.pi + 0.5)
+    wrapped = (turned - half_turns * math.pi).to(angle.dtype)
+    # Rounding can give pi/2 itself, which is the same direction as -pi/2.
+    angle = torch.where(wrapped >= math.pi / 2, -wrapped, wrapped)
+    return torch.stack((cx, cy, torch.maximum(w, h), torch.minimum(w, h), angle), dim=-1)
+
+
 def rescale(boxes: Tensor, x: float, y: float) -> Tensor:
     """Boxes in an image resized by these factors, which for rotated boxes must be nearly equal."""
     return boxes * boxes.new_tensor([x, y, x, y, 1])

@@ -60,11 +60,30 @@ def test_torchvision_and_detectron2():
     torch.testing.assert_close(ops.box_iou_rotated(upright, upright), peer.box_iou(xyxy, xyxy))
 
 
-def test_respelling_keeps_the_box():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_long_edge_form_is_the_same_box_in_one_range(dtype):
+    original = scattered(60).to(dtype)
+    original[:, 4] = torch.arange(-30, 30, dtype=torch.float64) * math.pi / 4  # on every border
+    original[30:, 4] += torch.rand(30)
+    result = boxes.to_long_edge(original)
+    assert (result[:, 2] >= result[:, 3]).all()
+    assert ((result[:, 4] >= -math.pi / 2) & (result[:, 4] < math.pi / 2)).all()
+    assert same_outline(boxes.to_corners(result), boxes.to_corners(original))
+    assert torch.equal(boxes.to_long_edge(result), result)
+
+
+def test_a_turning_object_keeps_its_sides_in_the_long_edge_form():
+    turning = torch.tensor([[0, 0, 40, 10, angle] for angle in torch.linspace(-1.5, 1.5, 31)])
+    nearest_upright = boxes.align_angles(turning, near=torch.zeros(31))
+    assert len(nearest_upright[:, 2].unique()) == 2
+    torch.testing.assert_close(boxes.to_long_edge(nearest_upright), turning)
+
+
+def test_aligning_angles_keeps_the_box():
     original, near = scattered(50), torch.randn(50) * 9
-    spelt = boxes.align_angles(original, near)
-    assert (spelt[:, 4] - near).abs().max() <= math.pi / 4 + 1e-5
-    assert same_outline(boxes.to_corners(spelt), boxes.to_corners(original))
+    aligned = boxes.align_angles(original, near)
+    assert (aligned[:, 4] - near).abs().max() <= math.pi / 4 + 1e-5
+    assert same_outline(boxes.to_corners(aligned), boxes.to_corners(original))
 
 
 def test_probiou_is_one_minus_the_hellinger_distance():

@@ -25,6 +25,8 @@ class Detections:
     rotated: bool = False
     # Where the two images' pixels differ: the same objects' boxes in the infrared image.
     _infrared_boxes: Tensor | None = None
+    track_ids: Tensor | None = None  # [N] int64 in a tracked stream; -1 until a track is confirmed
+    truncated: bool = False  # whether max_detections, or the cap on candidates, left boxes out
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -63,6 +65,8 @@ class Detections:
             "box": rounded(self.boxes, 4),
             "xyxy": rounded(self.xyxy, 3),
         }
+        if self.track_ids is not None:
+            columns["track_id"] = [None if id_ < 0 else id_ for id_ in self.track_ids.tolist()]
         if self._infrared_boxes is not None:
             columns["infrared_box"] = rounded(self._infrared_boxes, 4)
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
@@ -200,7 +201,14 @@ class Detector:
         with torch.no_grad(), torch.autocast(self.engine.device.type, enabled=False):
             selection = self.engine(packed, limits)
         columns = selection.boxes.numpy(), selection.scores.numpy(), selection.labels.numpy()
-        return [self._in_source(*image) for image in zip(pairs, *columns, strict=True)]
+        cut = limits.max_detections
+        results = []
+        for index, pair in enumerate(pairs):
+            boxes, scores, labels = (column[index] for column in columns)
+            detections = self._in_source(pair, boxes[:cut], scores[:cut], labels[:cut])
+            capped = selection.candidate_counts[index] > limits.max_candidates
+            results.append(replace(detections, truncated=bool(capped or (labels[cut:] >= 0).any())))
+        return results
 
     def _in_source(
         self, pair: _Pair, found: np.ndarray, scores: np.ndarray, labels: np.ndarray

@@ -1,6 +1,7 @@
 """The steps that every engine shares: preparation before the network, and selection after it."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,38 +12,59 @@ from ivyolo import ops
 from ivyolo.imaging.preparation import network_input
 
 _CANDIDATES_PER_DETECTION = 10
-_FEWEST_CANDIDATES = 3000
+_MIN_CANDIDATES = 3000
 
 
 class Limits(NamedTuple):
-    confidence: float
+    """Which of the network's predictions become detections.
+
+    A candidate is an (anchor, class) pair that scores strictly above ``confidence``. That is one
+    number, or one for each class, where ``inf`` leaves the class out. NMS drops a candidate that a
+    better one overlaps by more than ``iou``: one of its own class, or any if ``class_agnostic``.
+    """
+
+    confidence: float | tuple[float, ...]
     iou: float
     max_detections: int
+    class_agnostic: bool = False
 
     @property
     def max_candidates(self) -> int:
-        """How many of an image's best (anchor, class) pairs go to NMS."""
-        return max(_FEWEST_CANDIDATES, _CANDIDATES_PER_DETECTION * self.max_detections)
+        """How many of an image's best candidates go to NMS."""
+        return max(_MIN_CANDIDATES, _CANDIDATES_PER_DETECTION * self.max_detections)
+
+    @property
+    def max_kept(self) -> int:
+        """How many boxes NMS keeps. The one past ``max_detections`` shows that there was a cut."""
+        return self.max_detections + 1
 
 
 class Selection(NamedTuple):
-    """The boxes that NMS kept in a batch, best first, in the network's pixels."""
+    """The boxes that NMS kept in a batch, best first, in the network's pixels.
+
+    Each image has D rows, at most ``Limits.max_kept``. Padding rows come last.
+    """
 
     boxes: Tensor  # [B, D, 5] float32
     scores: Tensor  # [B, D] float32
     labels: Tensor  # [B, D] int64, and -1 in the padding rows
-    candidate_counts: Tensor  # [B] int64: the (anchor, class) pairs above the confidence
+    candidate_counts: Tensor  # [B] int64, counted before the cap of `Limits.max_candidates`
 
     def cpu(self) -> "Selection":
+        """The same selection on the CPU."""
         return Selection._make(tensor.cpu() for tensor in self)
 
 
 class Output(NamedTuple):
+    """A network's predictions at its A anchors. Boxes are decoded only where they are asked for."""
+
     scores: Tensor  # [B, A, classes] float32
-    decode: Callable[[Tensor], Tensor]  # the boxes [B, K, 5] at anchors [B, K]
+    decode: Callable[[Tensor], Tensor]  # from anchor indices [B, K] to their boxes [B, K, 5]
 
 
 class Engine(abc.ABC):
+    """Runs a network on one device: from packed images to the boxes that NMS keeps."""
+
     names: Sequence[str]
     rotated: bool
     image_size: int
@@ -51,41 +73,47 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def network(self, images: Tensor) -> Output:
-        """Run on what ``prepare`` gave."""
+        """Run the network on what ``prepare`` gave."""
 
     def prepare(self, packed: Tensor) -> Tensor:
+        """Resize, pad and scale packed images to the network's input ``[B, 4, H, W]``."""
         return network_input(packed, self.image_size, self.dtype)
 
     def detect(self, packed: Tensor, limits: Limits) -> Selection:
-        """As ``__call__``, with both ends on the device."""
+        """As ``__call__``, with the images and the result on the engine's device."""
         return select(self.network(self.prepare(packed)), limits)
 
     def __call__(self, packed: Tensor, limits: Limits) -> Selection:
-        """Detect in packed uint8 images ``[B, H, W, 4]``. Both ends are on the CPU."""
-        return self.detect(packed.to(self.device), limits).cpu()
+        """Detect in packed uint8 images ``[B, H, W, 4]``. Images and result are on the CPU."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            return self.detect(packed.to(self.device), limits).cpu()
 
 
 def select(output: Output, limits: Limits) -> Selection:
-    """Decode the best pairs of anchor and class, and thin them by NMS. A GPU never waits here."""
-    classes, scores = output.scores.shape[2], output.scores.flatten(1)
+    """Decode the best candidates and thin them by NMS. Nothing here waits for a GPU."""
+    scores, threshold = output.scores, limits.confidence
+    if isinstance(threshold, tuple):
+        scores = scores.where(scores > _class_thresholds(threshold, scores.device), 0)
+        threshold = 0.0
+    class_count = scores.shape[2]
+    scores = scores.flatten(1)
+    candidate_counts = (scores > threshold).count_nonzero(1)
     count = min(limits.max_candidates, scores.shape[1])
-    candidate_counts = (scores > limits.confidence).count_nonzero(1)
     if scores.is_cpu:
         count = max(1, min(count, int(candidate_counts.max())))
-    # In the anchors' order, so that ties fall the same way in any batch.
-    chosen = scores.topk(count, sorted=False).indices.sort().values
-    scores, labels, boxes = (
-        scores.gather(1, chosen),
-        chosen % classes,
-        output.decode(chosen // classes),
-    )
+
+    # Sorted into the anchors' order, so that ties fall the same way in any batch.
+    candidates = scores.topk(count, sorted=False).indices.sort().values
+    scores = scores.gather(1, candidates)
+    labels = candidates % class_count
+    boxes = output.decode(candidates // class_count)
     kept, _ = ops.nms_rotated_padded(
         boxes,
         scores,
         limits.iou,
-        labels,
-        score_threshold=limits.confidence,
-        max_detections=min(limits.max_detections, count),
+        None if limits.class_agnostic else labels,
+        score_threshold=threshold,
+        max_detections=min(limits.max_kept, count),
     )
     rows = kept.clamp(min=0)
     return Selection(
@@ -94,3 +122,9 @@ def select(output: Output, limits: Limits) -> Selection:
         labels=labels.gather(1, rows).where(kept >= 0, -1),
         candidate_counts=candidate_counts,
     )
+
+
+@functools.cache
+def _class_thresholds(confidence: tuple[float, ...], device: torch.device) -> Tensor:
+    """Never evicted: a CUDA graph cannot capture the copy, and reads the tensor on each replay."""
+    return torch.tensor(confidence, dtype=torch.float32, device=device)

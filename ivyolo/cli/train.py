@@ -24,11 +24,11 @@ def train(
     changes: Annotated[
         list[str] | None, Option("--set", help="Change the recipe, as in box_loss=piou2.")
     ] = None,
-    scale: Annotated[str, Option(help="n, s or m.")] = "n",
-    bi_fusion: bool = True,
-    shuffle_spp: bool = True,
-    p2: bool = True,
-    cameras: Annotated[str, Option(help="both, visible or infrared.")] = "both",
+    scale: Annotated[str | None, Option(help="n, s or m. [default: n]")] = None,
+    bi_fusion: bool | None = None,
+    shuffle_spp: bool | None = None,
+    p2: bool | None = None,
+    cameras: Annotated[str | None, Option(help="both, visible or infrared.")] = None,
     homography: Homography = None,
     validate_every: Annotated[int, Option(help="In epochs.")] = 1,
     cache_gigabytes: Annotated[float, Option(help="Memory for decoded images.")] = 4.0,

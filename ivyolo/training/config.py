@@ -7,6 +7,7 @@ from typing import Any
 
 from ivyolo._support.files import AnyPath
 from ivyolo.errors import InputError
+from ivyolo.model.config import ModelConfig
 from ivyolo.model.input_settings import check_image_size
 
 
@@ -103,11 +104,12 @@ class TrainConfig:
     weights: AnyPath | None = None  # a checkpoint to fine-tune, whose shape the network then takes
     homography: Any = None
 
-    scale: str = "n"  # this and the next four are those of ModelConfig
-    bi_fusion: bool = True
-    shuffle_spp: bool = True
-    p2: bool = True
-    cameras: str = "both"
+    # Fields of ModelConfig. None takes its default, or the value that `weights` has.
+    scale: str | None = None
+    bi_fusion: bool | None = None
+    shuffle_spp: bool | None = None
+    p2: bool | None = None
+    cameras: str | None = None
 
     precision: str = "auto"
     validate_every: int = 1  # epochs; the last is always validated
@@ -115,6 +117,7 @@ class TrainConfig:
     device: str = "auto"
     cache_gigabytes: float = 4.0  # for decoded images, in each process
     tensorboard: bool = False
+    deterministic: bool = True  # False leaves cuDNN's flags as the process has them
 
     def __post_init__(self) -> None:
         check_image_size(self.image_size)
@@ -125,3 +128,8 @@ class TrainConfig:
             raise InputError(
                 "seed and cache_gigabytes must not be negative, nor the seed above 2^63"
             )
+
+    def network_settings(self) -> dict[str, Any]:
+        """The fields of :class:`ModelConfig` that this run sets."""
+        values = {f.name: getattr(self, f.name, None) for f in dataclasses.fields(ModelConfig)}
+        return {name: value for name, value in values.items() if value is not None}

@@ -13,16 +13,14 @@ from ivyolo.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
 
-_SHAPE = ("scale", "bi_fusion", "shuffle_spp", "p2", "cameras")
-
 
 def first_model(config: TrainConfig, dataset: PairedDataset) -> IVYOLO:
-    shape = {name: getattr(config, name) for name in _SHAPE}
+    shape = config.network_settings()
     wanted = ModelConfig(dataset.names, rotated=dataset.rotated, **shape)
     source = None if config.weights is None else Checkpoint.load(config.weights).model
     if source is not None:
         for name, value in shape.items():
-            if value not in (getattr(TrainConfig, name), theirs := getattr(source.config, name)):
+            if value != (theirs := getattr(source.config, name)):
                 raise InputError(
                     f"{config.weights}: has {name} {theirs}, which cannot become {value}"
                 )

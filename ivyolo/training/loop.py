@@ -101,8 +101,8 @@ def train(config: TrainConfig) -> Run:
             )
             first = next(_plans(images, config, training.rotated, group, epoch=0))[0]
             previews.save_batch(folder.path / "batch.jpg", first, images.canvas, training.names)
-        # cuDNN's fastest algorithms add in no fixed order, and a seeded run must repeat.
-        stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True))
+        if config.deterministic:  # cuDNN's fastest algorithms add in no fixed order
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True))
 
         curves_due = time.monotonic() + _CURVES_EVERY
         for epoch in range(len(history), config.epochs):

@@ -13,6 +13,13 @@ from ivyolo.data.dataset import Frame, PairedDataset, class_key
 from ivyolo.errors import InputError
 
 log = logging.getLogger(__name__)
+_BOXES_AT_ONCE = 1 << 16
+
+
+def enclosing_boxes(corners: np.ndarray, rotated: bool) -> np.ndarray:
+    """The smallest box round each quadrilateral ``[N, 4, 2]``, a part at a time to save memory."""
+    parts = torch.from_numpy(corners).split(_BOXES_AT_ONCE)
+    return torch.cat([geometry.enclose(part, rotated) for part in parts]).numpy()
 
 
 @dataclass(frozen=True)
@@ -36,22 +43,32 @@ class GroundTruth:
         cls, dataset: PairedDataset, frames: Sequence[Frame], corners: Sequence[np.ndarray]
     ) -> "GroundTruth":
         """``corners`` are each frame's, in the pixels that the detections are in."""
-        table = np.concatenate([frame.annotation.table for frame in frames])
+        annotations = [frame.annotation for frame in frames]
         points = np.concatenate(corners)
-        parts = torch.from_numpy(points).split(1 << 16)
-        boxes = torch.cat([geometry.enclose(part, dataset.rotated) for part in parts]).numpy()
+        boxes = enclosing_boxes(points, dataset.rotated)
+        stated_areas = np.concatenate([annotation.areas for annotation in annotations])
+        stated_points = np.concatenate([annotation.corners for annotation in annotations])
         # An area that the file states, of a mask perhaps, holds only in the file's own pixels.
-        stated = ~np.isnan(table[:, 10]) & (table[:, :8] == points.reshape(-1, 8)).all(1)
+        area_holds = ~np.isnan(stated_areas) & (stated_points == points).all((1, 2))
         return cls(
-            *(dataset.names, frames, dataset.rotated, dataset.category_ids),
+            names=dataset.names,
+            frames=frames,
+            rotated=dataset.rotated,
+            category_ids=dataset.category_ids,
             images=np.repeat(np.arange(len(frames)), [len(frame.labels) for frame in frames]),
             labels=np.concatenate([frame.labels for frame in frames]),
             corners=points,
             boxes=boxes,
-            kinds=table[:, 8],
-            occlusions=table[:, 9],
-            areas=np.where(stated, table[:, 10], boxes[:, 2] * boxes[:, 3]),
+            kinds=np.concatenate([annotation.kinds for annotation in annotations]),
+            occlusions=np.concatenate([annotation.occlusions for annotation in annotations]),
+            areas=np.where(area_holds, stated_areas, boxes[:, 2] * boxes[:, 3]),
         )
+
+    def order_by_id(self) -> np.ndarray:
+        """The frames' positions in the order of their COCO ids, or as they are without those."""
+        ids = [frame.annotation.image_id for frame in self.frames]
+        sortable = len(set(map(type, ids))) == 1 and None not in ids
+        return np.argsort(np.array(ids), kind="stable") if sortable else np.arange(len(ids))
 
     def positions_of(self, names: Sequence[str], owner: object) -> np.ndarray:
         """For each of a detector's classes, the class of the same name here, or -1."""
@@ -84,7 +101,15 @@ class PredictionTable:
         columns = (getattr(self, field.name) for field in dataclasses.fields(self))
         return PredictionTable(*(None if column is None else column[rows] for column in columns))  # type: ignore[arg-type]
 
+    def upright(self) -> "PredictionTable":
+        """With the upright box round each prediction."""
+        if not self.boxes[:, 4].any():
+            return self
+        boxes = enclosing_boxes(self.outlines(), rotated=False)
+        return dataclasses.replace(self, boxes=boxes, corners=None)
+
     def outlines(self) -> np.ndarray:
+        """The corners ``[N, 4, 2]`` of each prediction."""
         if self.corners is not None:
             return self.corners
         return geometry.to_corners(torch.from_numpy(self.boxes)).numpy()

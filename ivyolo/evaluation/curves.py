@@ -1,4 +1,4 @@
-"""A ranked list of hits and false alarms, and the figures that the protocols take from it."""
+"""Ranked true and false positives, and the figures that the protocols take from them."""
 
 from dataclasses import dataclass
 
@@ -9,43 +9,54 @@ RECALLS = np.linspace(0, 1, 101)
 
 @dataclass(frozen=True)
 class Curve:
-    """Only the hits are listed, best first, each with the false alarms that outrank it."""
+    """One class's results at one IoU threshold. Only the true positives are listed, best first."""
 
     scores: np.ndarray
-    false_before: np.ndarray
-    false_in_all: int
+    false_positives_before: np.ndarray  # how many outrank each true positive
+    false_positives: int
     objects: int
 
     @property
+    def true_positives(self) -> np.ndarray:
+        return np.arange(1, len(self.scores) + 1)
+
+    @property
     def recall(self) -> np.ndarray:
-        return np.arange(1, len(self.scores) + 1) / self.objects
+        return self.true_positives / self.objects
 
     @property
     def precision(self) -> np.ndarray:
-        hits = np.arange(1, len(self.scores) + 1)
-        return hits / (hits + self.false_before)
+        return self.true_positives / (self.true_positives + self.false_positives_before)
 
     def precision_at(self, recalls: np.ndarray) -> np.ndarray:
         """The best precision at each recall or beyond it, and 0 where that is not reached."""
         return _envelope(np.append(self.precision, 0))[np.searchsorted(self.recall, recalls)]
 
     def interpolated_area(self) -> float:
-        """Ultralytics' AP: the envelope joined by straight lines, integrated at 101 recalls."""
+        """Ultralytics 8.4's AP: the envelope joined by straight lines, sampled at 101 recalls."""
         if not len(self.scores):
             return 0.0
-        hits = np.arange(1, len(self.scores) + 1)
-        # At each recall, the precision on reaching it and just before leaving it.
-        leaving = hits / (hits + np.append(self.false_before[1:], self.false_in_all))
-        precision = np.concatenate(([0], np.stack((self.precision, leaving), 1).ravel(), [0, 0]))
+        # Each recall has two precisions: on reaching it, and just before the next true positive.
+        false_before_next = np.append(self.false_positives_before[1:], self.false_positives)
+        on_leaving = self.true_positives / (self.true_positives + false_before_next)
+        precision = np.concatenate(([0], np.stack((self.precision, on_leaving), 1).ravel(), [0, 0]))
         recall = np.concatenate(([0], self.recall.repeat(2), [self.recall[-1], 1]))
         heights = np.interp(RECALLS, recall, _envelope(precision))
         return float((heights[1:] + heights[:-1]).mean() / 2)
 
-    def log_average_miss_rate(self, images: int) -> float:
-        hits = np.searchsorted(self.false_before / images, np.logspace(-2, 0, 9), side="right")
-        return float(np.prod(1 - hits / self.objects) ** (1 / 9))
+    def miss_rate_at(self, false_positives_per_image: np.ndarray, images: int) -> np.ndarray:
+        """The share of the objects that is missed when so many false positives are allowed."""
+        rates = self.false_positives_before / images
+        return 1 - np.searchsorted(rates, false_positives_per_image, side="right") / self.objects
 
-    def best_balance(self) -> tuple[float, float, float | None]:
+    def log_average_miss_rate(self, images: int) -> float:
+        """The geometric mean at nine rates from 0.01 to 1 false positive an image.
+
+        From Dollar et al. 2012, "Pedestrian Detection: An Evaluation of the State of the Art".
+        """
+        return float(np.prod(self.miss_rate_at(np.logspace(-2, 0, 9), images)) ** (1 / 9))
+
+    def best_f1(self) -> tuple[float, float, float | None]:
         """Precision, recall and confidence where the F1 score peaks."""
         if not len(self.scores):
             return 0.0, 0.0, None
@@ -60,26 +71,33 @@ def _envelope(precision: np.ndarray) -> np.ndarray:
 
 def curves_of(
     scores: np.ndarray,
-    blamed: np.ndarray,
-    places: np.ndarray,
-    taken: np.ndarray,
+    false_if_unmatched: np.ndarray,
+    candidates: np.ndarray,
+    matched: np.ndarray,
     counted: np.ndarray,
     objects: int,
 ) -> list[Curve]:
-    """A curve for each threshold, from detections in ranked order.
+    """A curve for each IoU threshold, from one class's predictions by falling score.
 
-    A detection that took no label is a false alarm if it is ``blamed``. Those at ``places`` took
-    the labels ``taken`` ``[places, thresholds]``, and are hits where the label is ``counted``.
+    ``candidates`` are the positions of the predictions that come near any ground truth, and
+    ``matched`` ``[candidates, thresholds]`` is the ground truth that each took, or -1. A match is a
+    true positive where that ground truth is ``counted``, and is ignored otherwise.
     """
-    if_none_matched, own_blame, own_scores = (
-        np.cumsum(blamed)[places],
-        blamed[places],
-        scores[places],
-    )
-    is_hit, total = np.append(counted, False), int(blamed.sum())
+    # Few predictions are candidates, so all are first taken as unmatched, and then corrected.
+    false_so_far = np.concatenate(([0], np.cumsum(false_if_unmatched)))
+    candidate_would_be_false = false_if_unmatched[candidates]
+    is_counted = np.append(counted, False)  # index -1 is no match
     curves = []
-    for column in np.ascontiguousarray(taken.T):
-        spared, hits = (column >= 0) & own_blame, np.flatnonzero(is_hit[column])
-        false_before = if_none_matched[hits] - np.cumsum(spared)[hits]
-        curves.append(Curve(own_scores[hits], false_before, total - int(spared.sum()), objects))
+    for column in np.ascontiguousarray(matched.T):
+        corrections = np.concatenate(([0], np.cumsum((column >= 0) & candidate_would_be_false)))
+        true_positives = np.flatnonzero(is_counted[column])
+        positions = candidates[true_positives]
+        curves.append(
+            Curve(
+                scores=scores[positions],
+                false_positives_before=false_so_far[positions] - corrections[true_positives],
+                false_positives=int(false_so_far[-1] - corrections[-1]),
+                objects=objects,
+            )
+        )
     return curves

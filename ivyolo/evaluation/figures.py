@@ -10,9 +10,9 @@ from ivyolo._support.files import write_json
 from ivyolo.data.formats.annotation import Kind
 from ivyolo.data.tables import GroundTruth, PredictionTable
 from ivyolo.evaluation.curves import RECALLS
+from ivyolo.evaluation.matcher import Matcher
 from ivyolo.evaluation.matching import match
-from ivyolo.evaluation.overlaps import with_cover
-from ivyolo.evaluation.protocols import Matcher
+from ivyolo.evaluation.overlaps import with_coverage
 from ivyolo.evaluation.scores import Scores
 
 CONFIDENCE = 0.25
@@ -26,10 +26,10 @@ def confusion_matrix(truth: GroundTruth, found: PredictionTable) -> np.ndarray:
     classless = replace(truth, names=[""], labels=truth.labels * 0)
     matcher = Matcher.of(classless, replace(found, labels=found.labels * 0), None)
     counted, regions = truth.kinds == Kind.OBJECT, truth.kinds == Kind.REGION
-    pairs = with_cover(matcher.pairs, found, truth, regions)
+    pairs = with_coverage(matcher.pairs, found, truth, regions)
     matches = match(pairs, matcher.groups, np.array([0.5]), counted[:, None], regions)
     taken = np.full(len(found), -1)
-    taken[matches.detections] = matches.truths[:, 0, 0]
+    taken[matches.predictions] = matches.ground_truths[:, 0, 0]
 
     nothing = len(truth.names)
     matrix = np.zeros((nothing + 1, nothing + 1), np.int64)

@@ -1,4 +1,4 @@
-"""Greedy matching of detections to labels, for all images and thresholds at once."""
+"""Greedy matching of predictions to ground truth, for all images and thresholds at once."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ from ivyolo.evaluation.overlaps import Pairs
 
 
 class Matches(NamedTuple):
-    """Only detections that come near a label are listed. The rest match nothing."""
+    """Only predictions that come near some ground truth are listed. The rest match nothing."""
 
-    detections: np.ndarray  # [D], rising
-    truths: np.ndarray  # [D, settings, thresholds]: the label that each took, or -1
+    predictions: np.ndarray  # [P], rising
+    ground_truths: np.ndarray  # [P, settings, thresholds]: the row that each took, or -1
 
 
 def ranks_within(groups: np.ndarray) -> np.ndarray:
@@ -27,33 +27,36 @@ def match(
     counted: np.ndarray,
     reusable: np.ndarray,
 ) -> Matches:
-    """Let each detection, best first, take the free label that it overlaps most.
+    """Let each prediction, best first, take the free ground truth that it overlaps most.
 
-    Detections are numbered by ``groups`` (an image's class) and then by falling score. ``counted``
-    is ``[labels, settings]``: a label that counts goes before any that does not. A ``reusable``
-    label stays free. Groups do not compete, so round r serves the r-th detection of every group.
+    A group is one class in one image. Predictions are ordered by ``groups`` and then by falling
+    score. ``counted`` is ``[ground truths, settings]``, where a setting is a size range or a time
+    of day: a box that counts is preferred to any that does not. A ``reusable`` box, such as a
+    crowd, stays free. Groups do not compete, so round r serves the r-th prediction of every group.
     """
     pairs = pairs.where(pairs.overlaps >= thresholds.min())
-    detections, rows = np.unique(pairs.detections, return_inverse=True)
-    rounds = ranks_within(groups[detections])[rows]
-    order = np.lexsort((pairs.truths, pairs.overlaps, rows, rounds))
+    predictions, rows = np.unique(pairs.predictions, return_inverse=True)
+    rounds = ranks_within(groups[predictions])[rows]
+    order = np.lexsort((pairs.ground_truths, pairs.overlaps, rows, rounds))
     pairs, rows = pairs.where(order), rows[order]
 
-    shape = counted.shape[1], len(thresholds)
-    free = np.ones((len(counted), *shape), bool)
-    taken = np.full((len(detections), *shape), -1, np.int32)
+    settings = counted.shape[1]
+    free = np.ones((len(counted), settings, len(thresholds)), bool)
+    matched = np.full((len(predictions), settings, len(thresholds)), -1, np.int32)
     ends = np.cumsum(np.bincount(rounds)).tolist()
     for begin, end in zip([0, *ends], ends, strict=False):
-        truths, own_rows = pairs.truths[begin:end], rows[begin:end]
-        open_ = free[truths] & (pairs.overlaps[begin:end, None, None] >= thresholds)
-        # Within a detection the pairs rise in overlap, so the last open one wins.
         size = end - begin
-        priority = (np.arange(1, size + 1)[:, None] + size * counted[truths]).astype(np.int32)
-        claims = open_ * priority[:, :, None]
-        firsts = np.flatnonzero(np.diff(own_rows, prepend=-1))
+        targets = pairs.ground_truths[begin:end]
+        round_rows = rows[begin:end]
+        available = free[targets] & (pairs.overlaps[begin:end, None, None] >= thresholds)
+        # A prediction's pairs rise in overlap, so a pair's position from 1 is its priority.
+        # Adding `size` puts boxes that count above all others, and 0 stands for no match.
+        priority = (np.arange(1, size + 1)[:, None] + size * counted[targets]).astype(np.int32)
+        claims = available * priority[:, :, None]
+        firsts = np.flatnonzero(np.diff(round_rows, prepend=-1))
         best = np.maximum.reduceat(claims, firsts)
-        won = open_ & (claims == np.repeat(best, np.diff(firsts, append=size), axis=0))
-        free[truths] &= ~won | reusable[truths, None, None]
-        choices = np.concatenate(([-1], truths, truths)).astype(np.int32)
-        taken[own_rows[firsts]] = choices[best]
-    return Matches(detections, taken)
+        won = available & (claims == np.repeat(best, np.diff(firsts, append=size), axis=0))
+        free[targets] &= ~won | reusable[targets, None, None]
+        target_by_priority = np.concatenate(([-1], targets, targets)).astype(np.int32)
+        matched[round_rows[firsts]] = target_by_priority[best]
+    return Matches(predictions, matched)

@@ -13,7 +13,6 @@ import torch
 from ivyolo import boxes as geometry
 from ivyolo._support.files import MEGABYTE, AnyPath, read_json, read_text, write_bytes
 from ivyolo._support.rows import numbers, rows_of
-from ivyolo.allocator import collector_paused
 from ivyolo.data import pairing
 from ivyolo.data.dataset import class_key
 from ivyolo.data.folders import find
@@ -25,7 +24,6 @@ _LIMIT = 2048 * MEGABYTE
 _TASK = "task1_"
 
 
-@collector_paused()
 def read_results(path: AnyPath, truth: GroundTruth) -> PredictionTable:
     """A .json file is COCO's. A folder or a file called Task1_* is DOTA's. Others are KAIST's."""
     path = Path(path)

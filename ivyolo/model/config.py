@@ -1,5 +1,6 @@
-"""What defines a network."""
+"""The settings that define a network."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from ivyolo.errors import InputError
 
 
 class ScaleSpec(NamedTuple):
+    """The widths and depths that a scale stands for."""
+
     widths: tuple[int, int, int, int, int]  # channels at P1 to P5
     depths: tuple[int, int, int, int]  # bottlenecks at P2 to P5
     neck_depth: int
@@ -20,15 +23,27 @@ SCALES = {
     "m": ScaleSpec((32, 64, 128, 256, 384), (2, 3, 3, 2), 2, 64),
 }
 CAMERA_CHOICES = ("both", "visible", "infrared")
+STRIDES = (4, 8, 16, 32)  # of P2 to P5
+DEFAULT_BINS = 16
+MAX_BINS = 256
+RECOMMENDED_BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The classes, the size and the kind of box, then the switches of the paper's ablations.
+    """Everything that is needed to build a network. A checkpoint stores it.
 
-    Without ``bi_fusion`` the cameras' maps are added. Without ``shuffle_spp`` the pooling block has
-    no attention. Without ``p2`` the neck and the heads stop at stride 8. With ``cameras`` set to
-    one of the two, the network has one branch and ignores the other image.
+    Attributes:
+        names: The class names, in the order of the class logits.
+        scale: ``n``, ``s`` or ``m``.
+        rotated: Whether boxes have an angle.
+        bi_fusion: If false, the two cameras' maps are added instead.
+        shuffle_spp: If false, the pooling block has no shuffle attention.
+        p2: If false, the neck and the heads stop at stride 8.
+        cameras: With ``visible`` or ``infrared``, there is one branch and the other image is
+            ignored.
+        backbone: The timm architecture of each branch, or None for the paper's.
+        bins: The DFL bins for each side of a box (YOLO's ``reg_max``). See ``longest_box``.
     """
 
     names: Sequence[str]
@@ -38,6 +53,8 @@ class ModelConfig:
     shuffle_spp: bool = True
     p2: bool = True
     cameras: str = "both"
+    backbone: str | None = None
+    bins: int = DEFAULT_BINS
 
     def __post_init__(self) -> None:
         names = self.names
@@ -50,11 +67,28 @@ class ModelConfig:
             raise InputError(
                 f"cameras must be one of {', '.join(CAMERA_CHOICES)}, not {self.cameras!r}"
             )
+        if not isinstance(self.bins, int) or not 2 <= self.bins <= MAX_BINS:
+            raise InputError(f"bins must be from 2 to {MAX_BINS}, not {self.bins!r}")
 
     @property
     def size(self) -> ScaleSpec:
+        """The widths and depths of ``scale``."""
         return SCALES[self.scale]
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return (4, 8, 16, 32) if self.p2 else (8, 16, 32)
+        """The stride of each head, finest first."""
+        return STRIDES if self.p2 else STRIDES[1:]
+
+    @property
+    def longest_box(self) -> int:
+        """The longest side, in the network's pixels, of a box that the heads can express."""
+        return 2 * (self.bins - 1) * STRIDES[-1]
+
+
+def bins_for(longest_box: float) -> int:
+    """The DFL bins that are needed to learn boxes with sides of up to ``longest_box`` pixels."""
+    # One bin stands for distance 0, and one more allows for an anchor that is off centre.
+    needed = math.ceil(longest_box / (2 * STRIDES[-1])) + 2
+    # A multiple of 4 makes the logits of the four sides a multiple of 16 channels.
+    return max(DEFAULT_BINS, 4 * math.ceil(needed / 4))

@@ -1,4 +1,4 @@
-"""The detection heads, and the meaning of what they give."""
+"""The detection heads, and the decoding of their logits into boxes."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from ivyolo.model.config import ModelConfig
 from ivyolo.ops import Conv
 
-BINS = 16
-
 
 class Predictions(NamedTuple):
-    """What the network says at each of its A anchors, level by level and row by row."""
+    """The network's output at each of its A anchors, level by level and row by row."""
 
     class_logits: Tensor  # [N, A, classes]
-    box_logits: Tensor  # [N, A, 4 * BINS], and the angle after them if boxes are rotated
+    box_logits: Tensor  # [N, A, 4 * bins], and the angle after them if boxes are rotated
     anchors: Tensor  # [A, 3]: x, y and stride, in pixels
 
     def boxes(self) -> Tensor:
@@ -27,24 +25,28 @@ class Predictions(NamedTuple):
 
 
 def side_logits(box_logits: Tensor) -> Tensor:
-    """``[..., 4, BINS]`` for the distances to the left, top, right and bottom, at least float32."""
+    """``[..., 4, bins]`` for the distances to the left, top, right and bottom, at least float32."""
+    bins = box_logits.shape[-1] // 4
     dtype = torch.promote_types(box_logits.dtype, torch.float32)
-    return box_logits[..., : 4 * BINS].to(dtype).unflatten(-1, (4, BINS))
+    return box_logits[..., : 4 * bins].to(dtype).unflatten(-1, (4, bins))
 
 
 def decode(box_logits: Tensor, anchors: Tensor) -> Tensor:
-    """Boxes ``[..., 5]`` in pixels. A side lies at the mean of its bins, in the box's own axes."""
+    """Boxes ``[..., 5]`` in pixels.
+
+    Each side's distance from the anchor, in strides and along the box's own axes, is the mean of a
+    distribution over the bins 0, 1, 2, ... (DFL: Li et al. 2020, arXiv:2006.04388).
+    """
     probabilities = side_logits(box_logits).softmax(-1)
-    bins = torch.arange(BINS, dtype=probabilities.dtype, device=probabilities.device)
+    bins = probabilities.shape[-1]
+    distances = torch.arange(bins, dtype=probabilities.dtype, device=probabilities.device)
     device = probabilities.device.type
-    with (
-        torch.autocast(device, enabled=False)
-        if torch.is_autocast_enabled(device)
-        else nullcontext()
-    ):
-        left, top, right, bottom = ((probabilities @ bins) * anchors[..., 2:]).unbind(-1)
-    x, y = (right - left) / 2, (bottom - top) / 2
-    if box_logits.shape[-1] > 4 * BINS:
+    is_autocast = torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_autocast else nullcontext():
+        left, top, right, bottom = ((probabilities @ distances) * anchors[..., 2:]).unbind(-1)
+    x = (right - left) / 2
+    y = (bottom - top) / 2
+    if box_logits.shape[-1] > 4 * bins:
         angle = box_logits[..., -1].to(probabilities.dtype)
         x, y = x * angle.cos() - y * angle.sin(), x * angle.sin() + y * angle.cos()
     else:
@@ -64,11 +66,13 @@ class Head(nn.Module):
 
     def __init__(self, channels: int, stride: int, config: ModelConfig) -> None:
         super().__init__()
-        width, classes = config.size.head_width, len(config.names)
+        width = config.size.head_width
+        classes = len(config.names)
+        bins = config.bins
         self.class_features = nn.Sequential(Conv(channels, width, 3), Conv(width, width, 3))
         self.box_features = nn.Sequential(Conv(channels, width, 3), Conv(width, width, 3))
         self.classes = nn.Conv2d(width, classes, 1)
-        self.box = nn.Conv2d(width, 4 * BINS + config.rotated, 1)
+        self.box = nn.Conv2d(width, 4 * bins + config.rotated, 1)
 
         # Start out expecting few objects, in upright boxes of a few strides a side. Boxes that
         # began at the bins' midpoint would overlap small objects too little to be assigned any.
@@ -77,8 +81,8 @@ class Head(nn.Module):
         with torch.no_grad():
             self.classes.bias.fill_(math.log(5 / classes / (640 / stride) ** 2))
             self.box.bias.zero_()
-            self.box.bias[: 4 * BINS] = -0.4 * torch.arange(BINS).repeat(4)
-            self.box.weight[4 * BINS :] = 0
+            self.box.bias[: 4 * bins] = -0.4 * torch.arange(bins).repeat(4)
+            self.box.weight[4 * bins :] = 0
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.classes(self.class_features(x)), self.box(self.box_features(x))

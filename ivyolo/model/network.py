@@ -1,75 +1,30 @@
-"""Backbone, neck and heads."""
+"""The whole network: backbone, neck and heads."""
 
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
+from ivyolo._support.files import AnyPath
+from ivyolo.errors import InputError
+from ivyolo.model.backbone import FusionFactory, PairBackbone, SingleBackbone
 from ivyolo.model.blocks import C2f
-from ivyolo.model.config import ModelConfig, ScaleSpec
+from ivyolo.model.config import STRIDES, ModelConfig
 from ivyolo.model.head import Head, Predictions, by_anchor
-from ivyolo.ops import BiFusion, Conv, ShuffleSPP
+from ivyolo.model.mobilenet import MobileNetBranch
+from ivyolo.model.pretrained import TimmBranch
+from ivyolo.ops import Conv, ShuffleSPP
 from ivyolo.ops.anchors import anchor_points
-
-LARGEST_STRIDE = 32
-
-
-class Branch(nn.Module):
-    """One camera's P1, and its stages from P2 to P5."""
-
-    def __init__(self, channels: int, size: ScaleSpec) -> None:
-        super().__init__()
-        self.stem = Conv(channels, size.widths[0], 3, 2)
-        self.stages = nn.ModuleList(
-            nn.Sequential(Conv(before, width, 3, 2), C2f(width, width, depth, residual=True))
-            for (before, width), depth in zip(pairwise(size.widths), size.depths, strict=True)
-        )
-
-
-class Sum(nn.Module):
-    def forward(self, visible: Tensor, infrared: Tensor) -> Tensor:
-        return visible + infrared
-
-
-class PairBackbone(nn.Module):
-    """Two branches, fused at P2 to P5. The infrared one goes on from each fused map."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.visible = Branch(3, config.size)
-        self.infrared = Branch(1, config.size)
-        self.fusions = nn.ModuleList(
-            BiFusion(width) if config.bi_fusion else Sum() for width in config.size.widths[1:]
-        )
-
-    def forward(self, visible: Tensor, infrared: Tensor) -> list[Tensor]:
-        visible, maps = self.visible.stem(visible), [self.infrared.stem(infrared)]
-        for level, fuse in enumerate(self.fusions):
-            visible = self.visible.stages[level](visible)
-            maps.append(fuse(visible, self.infrared.stages[level](maps[-1])))
-        return maps[1:]
-
-
-class SingleBackbone(nn.Module):
-    """One camera's branch alone, as a control."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.reads_visible = config.cameras == "visible"
-        self.branch = Branch(3 if self.reads_visible else 1, config.size)
-
-    def forward(self, visible: Tensor, infrared: Tensor) -> list[Tensor]:
-        maps = [self.branch.stem(visible if self.reads_visible else infrared)]
-        for stage in self.branch.stages:
-            maps.append(stage(maps[-1]))
-        return maps[1:]
 
 
 class Neck(nn.Module):
-    """Shuffle-SPP on the coarsest map, then a path down to the finest and back up."""
+    """Shuffle-SPP on the coarsest map, then PANet's top-down and bottom-up paths."""
 
-    def __init__(self, widths: tuple[int, ...], config: ModelConfig) -> None:
+    def __init__(self, widths: Sequence[int], config: ModelConfig) -> None:
         super().__init__()
-        depth, steps = config.size.neck_depth, list(pairwise(widths))
+        depth = config.size.neck_depth
+        steps = list(pairwise(widths))
         self.pool = ShuffleSPP(widths[-1], widths[-1])
         if not config.shuffle_spp:
             self.pool.add_module("attention", nn.Identity())
@@ -81,7 +36,7 @@ class Neck(nn.Module):
             C2f(fine + coarse, coarse, depth, residual=False) for fine, coarse in steps
         )
 
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         maps = [*maps[:-1], self.pool(maps[-1])]
         for level in reversed(range(len(self.top_down))):
             maps[level] = self.top_down[level](maps[level], coarse=maps[level + 1])
@@ -91,25 +46,71 @@ class Neck(nn.Module):
 
 
 class IVYOLO(nn.Module):
-    """The detector's network.
+    """The detector's network, with random weights.
 
     Takes ``visible`` ``[N, 3, H, W]`` and ``infrared`` ``[N, 1, H, W]`` in 0..1, with H and W
     multiples of 32, and returns :class:`Predictions` whether it is training or not.
+
+    Args:
+        config: The classes and the network's settings.
+        fusion: Your own fusion block. ``fusion(C)`` makes a module that takes a visible and an
+            infrared map, each ``[N, C, H, W]``, and returns one such map.
+        backbone: Your own backbone. It takes the two images and returns the four maps at strides
+            4, 8, 16 and 32. Its ``widths`` lists their channels; the last is a multiple of 16.
     """
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        fusion: FusionFactory | None = None,
+        backbone: nn.Module | None = None,
+    ) -> None:
         super().__init__()
+        if fusion is not None and (backbone is not None or config.cameras != "both"):
+            raise ValueError("fusion is for the built-in backbone with both cameras")
+        if backbone is None:
+            is_pair = config.cameras == "both"
+            backbone = PairBackbone(config, fusion) if is_pair else SingleBackbone(config)
+        widths = getattr(backbone, "widths", ())
+        if len(widths) != len(STRIDES):
+            raise ValueError(f"backbone.widths must list the channels at strides {STRIDES}")
+        widths = widths[-len(config.strides) :]
+
         self.config = config
-        widths = config.size.widths[-len(config.strides) :]
-        self.backbone = (PairBackbone if config.cameras == "both" else SingleBackbone)(config)
+        self.backbone: Any = backbone
         self.neck = Neck(widths, config)
         self.heads = nn.ModuleList(
             Head(width, stride, config)
             for width, stride in zip(widths, config.strides, strict=True)
         )
 
+    @classmethod
+    def load(cls, path: AnyPath, model: "OwnModel | None" = None) -> "IVYOLO":
+        """The network of a checkpoint, on the CPU and in evaluation mode.
+
+        A checkpoint holds no code. For a network with parts of your own, ``model`` is that network
+        built again, or a function that builds it from a :class:`ModelConfig`. A subclass whose
+        constructor takes only the config can call its own ``load``.
+        """
+        from ivyolo.model.checkpoint import Checkpoint  # which imports this module
+
+        if model is None and cls is not IVYOLO:
+            model = cls
+        return Checkpoint.load(path, model).model
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        """The parameters that start from timm's weights, and learn at a lower rate."""
+        parameters: list[nn.Parameter] = []
+        for module in self.modules():
+            if isinstance(module, MobileNetBranch):
+                parameters += module.parameters()
+            elif isinstance(module, TimmBranch):
+                parameters += module.body.parameters()
+        return parameters
+
     def features(self, visible: Tensor, infrared: Tensor) -> list[Tensor]:
-        """The map that each head reads."""
+        """The map that each head reads, finest first."""
         _check_pair(visible, infrared)
         return self.neck(self.backbone(visible, infrared)[-len(self.heads) :])
 
@@ -117,18 +118,42 @@ class IVYOLO(nn.Module):
         maps = self.features(visible, infrared)
         logits = [head(maps[level]) for level, head in enumerate(self.heads)]
         return Predictions(
-            by_anchor([classes for classes, _ in logits]),
-            by_anchor([box for _, box in logits]),
-            anchor_points(visible.shape[2:], self.config.strides, visible.device),
+            class_logits=by_anchor([classes for classes, _ in logits]),
+            box_logits=by_anchor([box for _, box in logits]),
+            anchors=anchor_points(visible.shape[2:], self.config.strides, visible.device),
         )
+
+
+# A network with parts of the user's own, or a function that builds one.
+OwnModel = IVYOLO | Callable[[ModelConfig], IVYOLO]
+
+
+def build_model(config: ModelConfig, model: OwnModel | None = None) -> IVYOLO:
+    """The built-in network for ``config``, or the user's ``model``, which must agree with it."""
+    if model is None:
+        return IVYOLO(config)
+    network = model if isinstance(model, nn.Module) else model(config)
+    if not isinstance(network, IVYOLO):
+        raise InputError(
+            f"model must be an IVYOLO or a subclass of it, not a {type(network).__name__}; pass"
+            " your own parts as IVYOLO(config, fusion=...) or IVYOLO(config, backbone=...)"
+        )
+    if type(network).forward is not IVYOLO.forward:
+        raise InputError("model overrides forward, which the Detector skips; override features")
+    for name, needed in vars(config).items():
+        actual = getattr(network.config, name)
+        if actual != needed:
+            raise InputError(f"model was built with {name} {actual}, but {needed} is needed")
+    return network
 
 
 def _check_pair(visible: Tensor, infrared: Tensor) -> None:
     shape = visible.shape
-    if len(shape) != 4 or shape[1] != 3 or shape[2] % LARGEST_STRIDE or shape[3] % LARGEST_STRIDE:
+    multiple = STRIDES[-1]
+    if len(shape) != 4 or shape[1] != 3 or shape[2] % multiple or shape[3] % multiple:
         raise ValueError(
             f"visible has shape {list(shape)}, but must have [N, 3, H, W] with H and W multiples of"
-            f" {LARGEST_STRIDE}"
+            f" {multiple}"
         )
     expected = (shape[0], 1, shape[2], shape[3])
     if infrared.shape != expected:

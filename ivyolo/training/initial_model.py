@@ -1,60 +1,83 @@
-"""The network that a run starts from: a new one, or one taken from a checkpoint."""
+"""The network that a run starts from: random, with a pretrained backbone, or from a checkpoint."""
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from ivyolo.data.dataset import PairedDataset, class_key
+from ivyolo.data.dataset import PairedDataset
 from ivyolo.errors import InputError
 from ivyolo.model import IVYOLO, ModelConfig
-from ivyolo.model.checkpoint import Checkpoint
+from ivyolo.model.checkpoint import StoredCheckpoint, read_checkpoint
+from ivyolo.model.config import bins_for
+from ivyolo.model.network import OwnModel, build_model
+from ivyolo.model.pretrained import architecture_of, copy_pretrained, fetch_backbone
 from ivyolo.training.config import TrainConfig
+from ivyolo.training.transfer import transfer
 
 log = logging.getLogger(__name__)
 
 
-def first_model(config: TrainConfig, dataset: PairedDataset) -> IVYOLO:
-    shape = config.network_settings()
-    wanted = ModelConfig(dataset.names, rotated=dataset.rotated, **shape)
-    source = None if config.weights is None else Checkpoint.load(config.weights).model
-    if source is not None:
-        for name, value in shape.items():
-            if value != (theirs := getattr(source.config, name)):
-                raise InputError(
-                    f"{config.weights}: has {name} {theirs}, which cannot become {value}"
-                )
-        wanted = replace(source.config, names=dataset.names, rotated=dataset.rotated)
+def first_model(
+    config: TrainConfig,
+    dataset: PairedDataset,
+    *,
+    longest_box: float = 0,
+    model: OwnModel | None = None,
+) -> IVYOLO:
+    """The network before the first step, built or filled as ``config`` says.
+
+    ``longest_box`` is the longest side of any training box, in the network's pixels. ``model`` is
+    the user's own network, or a function that builds it.
+    """
+    settings = config.network_settings()
+    backbone_name = settings.pop("backbone", None)
+    start = None if config.weights is None else read_checkpoint(config.weights)
+    pretrained = None
+    if start is not None:
+        _check_start(config, start, model)
+    elif backbone_name is not None:
+        with torch.random.fork_rng(devices=[]):
+            pretrained = fetch_backbone(backbone_name)
+        settings["backbone"] = architecture_of(pretrained)
+
+    if isinstance(model, IVYOLO):
+        base = model.config
+        _check_boxes_fit(base, longest_box, config.image_size)
+    else:
+        base = ModelConfig(dataset.names) if start is None else start.config
+        settings["bins"] = max(base.bins, bins_for(longest_box))
+    wanted = replace(base, names=dataset.names, rotated=dataset.rotated, **settings)
+
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = IVYOLO(wanted)
-    if source is not None:
-        log.info("Loaded from %s: %s", config.weights, transfer(source, model))
-    return model
+        network = build_model(wanted, model)
+    if pretrained is not None:
+        copy_pretrained(pretrained, network)
+        log.info("The backbone starts from the weights of %s", backbone_name)
+    if start is not None:
+        log.info("Loaded from %s: %s", config.weights, transfer(start, network))
+    return network
 
 
-@torch.no_grad()
-def transfer(source: IVYOLO, target: IVYOLO) -> str:
-    """Copy all that carries over between two networks of one shape, and say what that was."""
-    known = {class_key(name): row for row, name in enumerate(source.config.names)}
-    names = target.config.names
-    rows = {row: known[class_key(n)] for row, n in enumerate(names) if class_key(n) in known}
-    theirs = source.state_dict()
-    for name, tensor in target.state_dict().items():
-        layer = name.split(".")[-2]
-        if layer == "classes":
-            tensor[list(rows)] = theirs[name][list(rows.values())]
-        elif layer == "box":  # the angle is its last row
-            shared = min(len(tensor), len(theirs[name]))
-            tensor[:shared] = theirs[name][:shared]
-        else:
-            tensor.copy_(theirs[name])
+def _check_start(config: TrainConfig, start: StoredCheckpoint, model: OwnModel | None) -> None:
+    """Refuse settings that contradict the weights. Only the cameras may change."""
+    if start.own_parts and model is None:
+        raise InputError(f"{config.weights}: {start.missing_code()}")
+    for name, value in config.network_settings().items():
+        stored = getattr(start.config, name)
+        if name == "backbone":
+            value = Path(value).name.partition(".")[0]  # "timm/resnet18.a1_in1k" is a resnet18
+        if name != "cameras" and value != stored:
+            raise InputError(f"{config.weights}: has {name} {stored}, which cannot become {value}")
 
-    said = "the backbone, the neck and the heads"
-    if rows:
-        said += f", with the classes {', '.join(names[row] for row in rows)}"
-    if new := [name for row, name in enumerate(names) if row not in rows]:
-        said += f"; new classes: {', '.join(new)}"
-    if source.config.rotated != target.config.rotated:
-        said += "; the angle output is " + ("new" if target.config.rotated else "dropped")
-    return said
+
+def _check_boxes_fit(network: ModelConfig, longest_box: float, image_size: int) -> None:
+    if longest_box > network.longest_box:
+        fitting_size = int(image_size * network.longest_box / longest_box)
+        raise InputError(
+            f"at image_size {image_size} a box is {longest_box:.0f} pixels long, and the model's"
+            f" heads reach {network.longest_box}; use an image_size of at most {fitting_size}, or"
+            f" build it with ModelConfig(bins={bins_for(longest_box)})"
+        )

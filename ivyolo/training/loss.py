@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ivyolo import boxes as geometry
 from ivyolo import ops
-from ivyolo.model.head import BINS, Predictions, decode, side_logits
+from ivyolo.model.head import Predictions, decode, side_logits
 from ivyolo.training.box_loss import BOX_LOSSES
 from ivyolo.training.config import Recipe
 
@@ -23,7 +23,10 @@ def detection_loss(
     strides: Sequence[int],
     recipe: Recipe,
 ) -> Tensor:
-    """The weighted box, class and DFL losses, ``[3]``. Targets are as for ``ops.assign_labels``."""
+    """The weighted box, class and DFL losses, ``[3]``. Targets are as for ``ops.assign_labels``.
+
+    Anchors are matched to targets by task-aligned assignment (Feng et al. 2021, arXiv:2108.07755).
+    """
     logits = predictions.class_logits.float()
     with torch.no_grad():
         assignment = ops.assign_labels(
@@ -35,21 +38,22 @@ def detection_loss(
             strides,
             recipe.top_k,
         )
-    # Every target has top_k slots. Those without an anchor read anchor 0 and weigh nothing.
-    target_scores, chosen = (
-        assignment.target_scores.flatten(1),
-        assignment.anchors.clamp(min=0).flatten(1),
-    )
-    targets, labels = (t.repeat_interleave(recipe.top_k, dim=1) for t in (targets, labels))
+    # Every target has top_k slots. A slot without an anchor reads anchor 0 and has a score of 0.
+    target_scores = assignment.target_scores.flatten(1)
+    anchor_indices = assignment.anchors.clamp(min=0).flatten(1)
+    targets = targets.repeat_interleave(recipe.top_k, dim=1)
+    labels = labels.repeat_interleave(recipe.top_k, dim=1)
 
-    # Cross-entropy against a score q is softplus(logit) - q * logit, and q is 0 nearly everywhere.
-    everywhere = (functional.softplus(logits).sum(-1) * ~assignment.ignored).sum()
-    assigned = logits.flatten(1).gather(1, chosen * logits.shape[2] + labels.clamp(min=0))
-    class_loss = everywhere - (target_scores * assigned).sum()
+    # Binary cross-entropy against a target score q is softplus(logit) - q * logit. As q is 0 except
+    # in the slots, the second term is gathered and no dense target is built.
+    softplus_sum = (functional.softplus(logits).sum(-1) * ~assignment.ignored).sum()
+    logit_indices = anchor_indices * logits.shape[2] + labels.clamp(min=0)
+    class_loss = softplus_sum - (target_scores * logits.flatten(1).gather(1, logit_indices)).sum()
 
-    anchors = predictions.anchors[chosen]
-    box_logits = predictions.box_logits.take_along_dim(chosen[..., None], dim=1)
+    anchors = predictions.anchors[anchor_indices]
+    box_logits = predictions.box_logits.take_along_dim(anchor_indices[..., None], dim=1)
     predicted = decode(box_logits, anchors)
+    # An empty slot's target becomes its prediction, so that its loss is finite.
     targets = targets.where(target_scores[..., None] > 0, predicted.detach())
     targets = geometry.align_angles(targets, predicted[..., 4].detach())
     box_loss = (target_scores * BOX_LOSSES[recipe.box_loss](predicted, targets)).sum()
@@ -60,14 +64,16 @@ def detection_loss(
 
 
 def distribution_loss(box_logits: Tensor, anchors: Tensor, targets: Tensor) -> Tensor:
-    """Cross-entropy of each side's bins with the two bins round the true distance, averaged."""
+    """Distribution focal loss (Li et al. 2020, arXiv:2006.04388), averaged over the four sides.
+
+    It is the cross-entropy of a side's bins with the two bins on either side of the true distance.
+    """
+    log_probabilities = side_logits(box_logits).log_softmax(-1)
+    bins = log_probabilities.shape[-1]
     dx, dy = (anchors[..., :2] - targets[..., :2]).unbind(-1)
     offset = torch.stack(geometry.rotate(dx, dy, -targets[..., 4]), dim=-1)
-    half = targets[..., 2:4] / 2
-    distances = (torch.cat((half + offset, half - offset), -1) / anchors[..., 2:]).clamp(
-        0, BINS - 1
-    )
-    shares = (1 - (distances[..., None] - torch.arange(BINS, device=half.device)).abs()).clamp(
-        min=0
-    )
-    return -(shares * side_logits(box_logits).log_softmax(-1)).sum(-1).mean(-1)
+    half_size = targets[..., 2:4] / 2
+    distances = torch.cat((half_size + offset, half_size - offset), -1) / anchors[..., 2:]
+    gaps = distances.clamp(0, bins - 1)[..., None] - torch.arange(bins, device=targets.device)
+    bin_weights = (1 - gaps.abs()).clamp(min=0)
+    return -(bin_weights * log_probabilities).sum(-1).mean(-1)

@@ -68,7 +68,7 @@ def test_a_full_disk_keeps_the_old_file(saved, monkeypatch):
         (lambda content: pickle.dumps({"model": 1}), "not a checkpoint"),
         (lambda content: safetensors.torch.save({"x": torch.ones(1)}), "not an ivyolo checkpoint"),
         (
-            lambda content: content.replace(b'"format_version":"1"', b'"format_version":"7"'),
+            lambda content: content.replace(b'"format_version":"2"', b'"format_version":"7"'),
             "format 7",
         ),
         (lambda content: content.replace(b"heads.0.box.bias", b"heads.0.fox.bias"), "damaged"),

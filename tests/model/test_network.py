@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from ivyolo import IVYOLO, InputError, ModelConfig, ops
-from ivyolo.model.head import BINS, decode
+from ivyolo.model.config import DEFAULT_BINS as BINS
+from ivyolo.model.head import decode
 
 NAMES = ["car", "truck", "bus", "van", "freight car"]
 

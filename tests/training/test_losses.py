@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from ivyolo import boxes
-from ivyolo.model.head import BINS, Predictions
+from ivyolo.model.config import DEFAULT_BINS as BINS
+from ivyolo.model.head import Predictions
 from ivyolo.ops.anchors import anchor_points
 from ivyolo.training.box_loss import BOX_LOSSES, focaler_ciou, piou2
 from ivyolo.training.config import Recipe

@@ -6,10 +6,13 @@ which is clockwise on screen. Every function keeps leading dimensions, and widen
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+Array = TypeVar("Array", Tensor, np.ndarray)
 RotatedRect = tuple[tuple[float, float], tuple[float, float], float]
 
 
@@ -100,20 +103,23 @@ def align_angles(boxes: Tensor, near: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*fields), dim=-1)
 
 
-def to_long_edge(boxes: Tensor) -> Tensor:
+def to_long_edge(boxes: Array) -> Array:
     """The same boxes with ``w >= h`` and ``-pi/2 <= angle < pi/2``: mmrotate's ``le90``.
 
     The angle is then the direction of the long side, so it follows an object as that turns. A box
-    that already has this form is returned unchanged, and any other moves only by rounding.
+    that already has this form is returned unchanged. A numpy array gives a numpy array.
     """
-    cx, cy, w, h, angle = _floats("boxes", boxes, 5).unbind(-1)
+    library: Any = np if isinstance(boxes, np.ndarray) else torch
+    values = boxes if library is np else _floats("boxes", torch.as_tensor(boxes), 5)
+    cx, cy, w, h, angle = (values[..., field] for field in range(5))
     is_tall = h > w
-    turned = torch.where(is_tall, angle.double() + math.pi / 2, angle.double())
-    half_turns = torch.floor(turned / math.pi + 0.5)
-    wrapped = (turned - half_turns * math.pi).to(angle.dtype)
-    # Rounding can give pi/2 itself, which is the same direction as -pi/2.
-    angle = torch.where(wrapped >= math.pi / 2, -wrapped, wrapped)
-    return torch.stack((cx, cy, torch.maximum(w, h), torch.minimum(w, h), angle), dim=-1)
+    angle = library.where(is_tall, angle + math.pi / 2, angle)
+    wrapped = angle - library.floor(angle / math.pi + 0.5) * math.pi
+    # Rounding can leave the range at either end, where the direction is that of -pi/2.
+    wrapped = library.where(abs(wrapped) >= math.pi / 2, -math.pi / 2, wrapped)
+    angle = library.where(abs(angle) < math.pi / 2, angle, wrapped)
+    long_side, short_side = library.where(is_tall, h, w), library.where(is_tall, w, h)
+    return library.stack((cx, cy, long_side, short_side, angle), -1)
 
 
 def rescale(boxes: Tensor, x: float, y: float) -> Tensor:

@@ -70,6 +70,7 @@ def test_the_long_edge_form_is_the_same_box_in_one_range(dtype):
     assert ((result[:, 4] >= -math.pi / 2) & (result[:, 4] < math.pi / 2)).all()
     assert same_outline(boxes.to_corners(result), boxes.to_corners(original))
     assert torch.equal(boxes.to_long_edge(result), result)
+    np.testing.assert_array_equal(boxes.to_long_edge(original.numpy()), result.numpy(), strict=True)
 
 
 def test_a_turning_object_keeps_its_sides_in_the_long_edge_form():

@@ -83,9 +83,12 @@ def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:
 def run_box_op(op: Callable[..., Any], reference: Callable[..., Any], *arguments: Any) -> Any:
     """Call a box op, whose first argument is boxes. A device with no kernel borrows the CPU's."""
     boxes = arguments[0]
+    if torch.jit.is_tracing() and _has_kernel(boxes.device, "cuda", False):
+        return op(*arguments)  # a trace cannot hold the references' loops
     if use_kernel(boxes, "cuda") or (isinstance(boxes, Tensor) and boxes.is_meta):
         return op(*arguments)
-    if _choice.backend == "reference" or not isinstance(boxes, Tensor) or boxes.is_cpu:
+    in_place = _choice.backend == "reference" or _is_exporting()
+    if in_place or not isinstance(boxes, Tensor) or boxes.is_cpu:
         return reference(*arguments)
     return _borrow_cpu(op, reference, *arguments)
 

@@ -12,7 +12,6 @@ from ivyolo.ops._backend import run_box_op
 from ivyolo.ops._native import DTYPE_CODES, addresses
 from ivyolo.ops._registry import register
 from ivyolo.ops._tensors import cast, widened
-from ivyolo.ops.reference.nms import rank
 
 
 def nms_rotated(
@@ -71,7 +70,8 @@ def _run(
         inputs = boxes.data_ptr(), DTYPE_CODES[scores.dtype], scores.data_ptr(), label_address
         _native.call_cpu("nms", boxes, *inputs, *results, *thresholds)
         return
-    order = rank(scores).contiguous()
+    ordered = scores.nan_to_num(-math.inf, math.inf, -math.inf)
+    order = ordered.argsort(dim=-1, descending=True, stable=True).contiguous()
     candidates = None if math.isnan(score_threshold) else (scores > score_threshold).sum(-1)
     size = _native.load("cuda").nms_workspace_bytes(DTYPE_CODES[boxes.dtype], batch, count)
     workspace = torch.empty(size, dtype=torch.uint8, device=boxes.device)

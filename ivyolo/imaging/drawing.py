@@ -1,6 +1,7 @@
 """Pictures of boxes on images."""
 
 import colorsys
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,84 +10,221 @@ import numpy as np
 import torch
 
 from ivyolo.boxes import to_corners
+from ivyolo.imaging.captions import CaptionPlacer, Colour, paste, tag
+from ivyolo.imaging.images import Size, size_of
 
-_FONT = cv2.FONT_HERSHEY_SIMPLEX
 _GREY = (160, 160, 160)
+_WHITE = (255, 255, 255)
+_YELLOW = (255, 210, 60)
+_TEXT_HEIGHT = 13  # in a picture of up to _USUAL_SIDE pixels; it grows with larger ones
+_USUAL_SIDE = 640
+_LONGEST_NAME = 40
+_WIDEST_VIDEO_PANEL = 1920
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """Boxes to draw on a pair of images: detections, or labels."""
+    """Boxes to draw on a pair of images: detections, best first, or labels."""
 
     boxes: torch.Tensor  # [N, 5]
     labels: torch.Tensor  # [N] positions in `names`; -1 gives a grey box with no name
     names: Sequence[str]
     scores: torch.Tensor | None = None
     infrared_boxes: torch.Tensor | None = None  # where the two images' pixels differ
+    track_ids: torch.Tensor | None = None  # [N]; -1 for an object with no track
 
     @property
     def in_infrared(self) -> "Overlay":
+        """The same objects in the infrared image's pixels."""
         return self if self.infrared_boxes is None else replace(self, boxes=self.infrared_boxes)
 
 
-def _colour(label: int) -> tuple[int, ...]:
-    hue = (0.33 + label * 0.618034) % 1
-    return _GREY if label < 0 else tuple(round(255 * c) for c in colorsys.hsv_to_rgb(hue, 0.7, 1))
+def draw(image: np.ndarray, overlay: Overlay, *, truth: Overlay | None = None) -> np.ndarray:
+    """An RGB copy of an 8-bit image with the boxes on it, over white outlines of ``truth``.
 
-
-def draw(image: np.ndarray, found: Overlay) -> np.ndarray:
-    """An RGB copy of an 8-bit image with the boxes on it."""
-    picture = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if image.ndim == 2 else image.copy()
-    zoom = max(1.0, max(picture.shape[:2]) / 640)
-    thickness, size = round(zoom), 0.4 * zoom
-    outlines = to_corners(found.boxes).nan_to_num().clamp(-1e5, 1e5).round().to(torch.int32).numpy()
-    scores = [None] * len(outlines) if found.scores is None else found.scores.tolist()
-    rows = list(zip(outlines, found.labels.tolist(), scores, strict=True))
-    for outline, label, score in reversed(rows):
-        cv2.polylines(picture, [outline], True, _colour(label), thickness, cv2.LINE_AA)
-        if label < 0:
-            continue
-        name = found.names[label][:40].encode(errors="replace").decode()
-        text = name if score is None else f"{name} {score:.2f}"
-        (width, height), _ = cv2.getTextSize(text, _FONT, size, thickness)
-        x = max(0, min(int(outline[:, 0].min()), picture.shape[1] - width))
-        y = max(int(outline[:, 1].min()), height + 3)
-        cv2.rectangle(picture, (x, y - height - 3), (x + width, y), _colour(label), cv2.FILLED)
-        cv2.putText(picture, text, (x, y - 2), _FONT, size, (0, 0, 0), thickness, cv2.LINE_AA)
+    No caption covers a small object or another caption. Where one has to go without its class
+    name, a key at the picture's edge gives the class of each colour.
+    """
+    picture = np.empty((*image.shape[:2], 3), np.uint8)
+    _draw_panel(picture, image, overlay, truth)
     return picture
 
 
 def side_by_side(
-    visible: np.ndarray | None, infrared: np.ndarray | None, found: Overlay
+    visible: np.ndarray | None,
+    infrared: np.ndarray | None,
+    overlay: Overlay,
+    *,
+    truth: Overlay | None = None,
+    dropped: str | None = None,
+    panel: Size | None = None,
 ) -> np.ndarray:
-    """The views that there are, with their boxes, at the height of the first."""
-    views = (visible, found), (infrared, found.in_infrared)
-    pictures = [draw(image, own) for image, own in views if image is not None]
-    return np.concatenate([_at_height(picture, len(pictures[0])) for picture in pictures], axis=1)
+    """The cameras' images in one picture, at the height of the first, each as ``draw`` gives it.
+
+    ``dropped`` names a camera that augmentation blanked. With ``panel`` both cameras get exactly
+    that size, even an absent one, as the frames of a video need.
+    """
+    views = [
+        ("visible", visible, overlay, truth),
+        ("infrared", infrared, overlay.in_infrared, truth and truth.in_infrared),
+    ]
+    if panel is None:
+        views = [view for view in views if view[1] is not None]
+        sizes = [size_of(image) for image in (visible, infrared) if image is not None]
+        height = sizes[0][1]
+        widths = [max(1, round(size[0] * height / size[1])) for size in sizes]
+    else:
+        widths, height = [panel[0]] * 2, panel[1]
+
+    picture = np.zeros((height, sum(widths), 3), np.uint8)
+    cells = np.split(picture, np.cumsum(widths)[:-1], axis=1)
+    for cell, (camera, image, boxes, labels) in zip(cells, views, strict=True):
+        if image is None:
+            _mark(cell, f"no {camera} image")
+            continue
+        columns, rows = size_of(cell) if panel is None else _largest_in(size_of(image), panel)
+        _draw_panel(cell[:rows, :columns], image, boxes, labels)
+        if camera == dropped:
+            _mark(cell, f"{camera} camera dropped")
+    return picture
 
 
-def _at_height(picture: np.ndarray, height: int) -> np.ndarray:
-    if len(picture) == height:
-        return picture
-    width = max(1, round(picture.shape[1] * height / len(picture)))
-    return cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
+def video_panel(size: Size) -> Size:
+    """The ``panel`` for a video of frames of ``size``: at most 1920 pixels, with even sides."""
+    scale = min(1.0, _WIDEST_VIDEO_PANEL / max(size))
+    width, height = (max(2, round(side * scale / 2) * 2) for side in size)
+    return width, height
 
 
-def fit(picture: np.ndarray | None, size: tuple[int, int], ground: int = 0) -> np.ndarray:
-    """The picture at the top left of a cell of ``size`` (width, height), as large as fits."""
-    cell = np.full((size[1], size[0], 3), ground, np.uint8)
+def fit(picture: np.ndarray | None, size: Size, background: int = 0) -> np.ndarray:
+    """The picture at the top left of a cell of ``size``, as large as fits."""
+    cell = np.full((size[1], size[0], 3), background, np.uint8)
     if picture is not None:
-        rows = max(1, min(size[1], round(picture.shape[0] * size[0] / picture.shape[1])))
-        scaled = _at_height(picture, rows)[:, : size[0]]
-        cell[:rows, : scaled.shape[1]] = scaled
+        paste(cell, _resized(picture, _largest_in(size_of(picture), size)), 0, 0)
     return cell
 
 
-def sheet(pictures: Sequence[np.ndarray], columns: int = 2, width: int = 960) -> np.ndarray:
-    """Pictures in a grid of cells ``width`` wide."""
-    height = min(width, max(p.shape[0] * width // p.shape[1] for p in pictures) + 1)
+def sheet(
+    pictures: Sequence[np.ndarray],
+    columns: int = 2,
+    width: int = 960,
+    titles: Sequence[str] | None = None,
+) -> np.ndarray:
+    """Pictures in a grid of cells ``width`` wide, each under its title."""
+    gap, title_height = 4, 0 if titles is None else 20
+    height = max(_largest_in(size_of(picture), (width, width))[1] for picture in pictures)
     columns = min(columns, len(pictures))
-    slots = [*pictures, *[None] * (-len(pictures) % columns)]
-    gaps = (2, 2), (2, 2), (0, 0)
-    cells = [np.pad(fit(slot, (width, height), 255), gaps, constant_values=255) for slot in slots]
-    return np.vstack([np.hstack(cells[i : i + columns]) for i in range(0, len(cells), columns)])
+    rows = -(-len(pictures) // columns)
+    pitch_x, pitch_y = width + gap, title_height + height + gap
+    grid = np.full((rows * pitch_y, columns * pitch_x, 3), 255, np.uint8)
+    for index, picture in enumerate(pictures):
+        left, top = index % columns * pitch_x + gap // 2, index // columns * pitch_y + gap // 2
+        paste(grid, fit(picture, (width, height), 255), left, top + title_height)
+        if titles is not None:  # the end of a long path is what tells it from the others
+            paste(grid, tag(titles[index], title_height, _WHITE)[:, -width:], left, top)
+    return grid
+
+
+def _largest_in(size: Size, cell: Size) -> Size:
+    scale = min(cell[0] / size[0], cell[1] / size[1])
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def _resized(image: np.ndarray, size: Size) -> np.ndarray:
+    if size_of(image) == size:
+        return image
+    shrinks_much = image.shape[1] > 1.5 * size[0]
+    return cv2.resize(
+        image, size, interpolation=cv2.INTER_AREA if shrinks_much else cv2.INTER_LINEAR
+    )
+
+
+def _zoom(picture: np.ndarray) -> float:
+    return max(1.0, max(picture.shape[:2]) / _USUAL_SIDE)
+
+
+def _mark(panel: np.ndarray, text: str) -> None:
+    paste(panel, tag(text, round(_TEXT_HEIGHT * _zoom(panel)), _YELLOW), 0, 0)
+
+
+@functools.cache
+def _colour(label: int) -> Colour:
+    if label < 0:
+        return _GREY
+    hue = (0.33 + label * 0.618034) % 1  # golden-ratio steps keep neighbouring classes far apart
+    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, 0.7, 1))
+
+
+def _draw_panel(
+    panel: np.ndarray, image: np.ndarray, overlay: Overlay, truth: Overlay | None
+) -> None:
+    """Fill ``panel`` with the image. It is resized first, so that lines and text stay sharp."""
+    scaled = _resized(image, size_of(panel))
+    if scaled.ndim == 2:
+        cv2.cvtColor(scaled, cv2.COLOR_GRAY2RGB, dst=panel)
+    else:
+        panel[:] = scaled
+    scale = np.divide(size_of(panel), size_of(image))
+    placer = CaptionPlacer(panel)
+    if truth is not None:
+        colours = [_GREY if label < 0 else _WHITE for label in truth.labels.tolist()]
+        _draw_outlines(panel, truth.boxes, scale, colours, placer)
+        placer.at_an_edge(tag("labels", round(_TEXT_HEIGHT * _zoom(panel)), _WHITE))
+    colours = [_colour(label) for label in overlay.labels.tolist()]
+    bounds = _draw_outlines(panel, overlay.boxes, scale, colours, placer)
+    _draw_captions(overlay, bounds, _zoom(panel), placer)
+
+
+def _draw_outlines(
+    panel: np.ndarray,
+    boxes: torch.Tensor,
+    scale: np.ndarray,
+    colours: Sequence[Colour],
+    placer: CaptionPlacer,
+) -> np.ndarray:
+    """Outline the boxes, reserve the small ones, and return all their upright bounds ``[N, 4]``."""
+    corners = to_corners(boxes.detach().cpu().float()).numpy() * scale
+    corners = np.nan_to_num(corners).clip(-1e5, 1e5)
+    bounds = np.concatenate([np.floor(corners.min(1)) - 1, np.ceil(corners.max(1)) + 1], axis=1)
+    bounds = bounds.astype(np.int32)
+    short_sides = (bounds[:, 2:] - bounds[:, :2]).min(1)
+    zoom = _zoom(panel)
+    thicknesses = (short_sides // 16).clip(1, round(zoom)).tolist()
+    # OpenCV counts from the first pixel's centre, here in sixteenths of a pixel.
+    outlines = np.rint((corners - 0.5) * 16).astype(np.int32)
+    for index in reversed(range(len(outlines))):  # the best is drawn last, on top
+        cv2.polylines(
+            panel, [outlines[index]], True, colours[index], thicknesses[index], cv2.LINE_AA, shift=4
+        )
+    for rectangle in bounds[short_sides < 5 * _TEXT_HEIGHT * zoom].tolist():
+        placer.reserve(rectangle)
+    return bounds
+
+
+def _draw_captions(
+    overlay: Overlay, bounds: np.ndarray, zoom: float, placer: CaptionPlacer
+) -> None:
+    count, full_height = len(bounds), round(_TEXT_HEIGHT * zoom)
+    scores = [None] * count if overlay.scores is None else overlay.scores.tolist()
+    track_ids = [-1] * count if overlay.track_ids is None else overlay.track_ids.tolist()
+    long_sides = (bounds[:, 2:] - bounds[:, :2]).max(1).tolist()
+    unnamed = set()
+    for box, long_side, label, score, track_id in zip(
+        bounds.tolist(), long_sides, overlay.labels.tolist(), scores, track_ids, strict=True
+    ):
+        if label < 0:
+            continue
+        details = [f"#{track_id}"] if track_id >= 0 else []
+        if score is not None:
+            details.append(f"{score:.2f}")
+        is_small = long_side < 2 * full_height  # its full caption would be larger than itself
+        height, colour = _TEXT_HEIGHT if is_small else full_height, _colour(label)
+        if not is_small:
+            words = [overlay.names[label][:_LONGEST_NAME], *details]
+            if placer.beside(box, np.hstack([tag(word, height, colour) for word in words])):
+                continue
+        unnamed.add(label)
+        if details:
+            placer.beside(box, tag(details[0], height, colour))
+    for label in sorted(unnamed):
+        placer.at_an_edge(tag(overlay.names[label][:_LONGEST_NAME], full_height, _colour(label)))

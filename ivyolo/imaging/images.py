@@ -1,156 +1,194 @@
-"""Images from files, arrays and tensors, as 8-bit RGB (visible) or 8-bit grey (infrared)."""
+"""Images in any form, as 8-bit RGB (visible) or 8-bit grey (infrared)."""
 
+import functools
+import logging
 import os
-import warnings
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from ivyolo._support.files import MEGABYTE, AnyPath, read_bytes, write_bytes
+from ivyolo._support.files import AnyPath, write_bytes
 from ivyolo.errors import BrokenImageError, InputError
+from ivyolo.imaging import palettes, thermal
+from ivyolo.imaging.files import (
+    MOST_PIXELS,
+    TOO_LARGE,
+    Size,
+    encode_image,
+    read_image,
+    swap_red_and_blue,
+)
+from ivyolo.imaging.files import looks_readable as looks_readable
+from ivyolo.imaging.files import read_size as read_size
 from ivyolo.model.input_settings import ThermalLevels
 
-ImageLike = AnyPath | np.ndarray | Tensor
-Size = tuple[int, int]  # width, height
+from_bgr = swap_red_and_blue
+log = logging.getLogger(__name__)
+
+ImageLike = AnyPath | bytes | Image.Image | np.ndarray | Tensor
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".pgm", ".ppm"})
-MOST_PIXELS = 64_000_000
-_TOO_LARGE = f"more than the limit of {MOST_PIXELS // 10**6} megapixels"
-_ORIENTATION = 0x0112
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+_DEFAULT_LEVELS = ThermalLevels()
 
 
 def size_of(image: np.ndarray) -> Size:
+    """Width and height."""
     return image.shape[1], image.shape[0]
-
-
-def _checked_header(path: AnyPath) -> Size | None:
-    """The size that the header states, if it is one that Pillow knows. Refuses a huge image."""
-    try:
-        with Image.open(path) as image:
-            sideways = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) in range(5, 9)
-            if image.width * image.height <= MOST_PIXELS:
-                return (image.height, image.width) if sideways else image.size
-    except Image.DecompressionBombError:
-        pass
-    except (OSError, ValueError):
-        return None
-    raise BrokenImageError(f"{path}: {_TOO_LARGE}")
-
-
-def read_size(path: AnyPath) -> Size:
-    return _checked_header(path) or size_of(read_image(path))
-
-
-def looks_readable(path: AnyPath) -> bool:
-    """Whether the file starts like an image. It reads no pixels."""
-    return cv2.haveImageReader(os.fsencode(path))  # type: ignore[arg-type]
-
-
-def read_image(path: AnyPath) -> np.ndarray:
-    """Height x width (x RGB), at the file's own depth."""
-    _checked_header(path)
-    try:
-        content = np.frombuffer(read_bytes(path, 1024 * MEGABYTE), np.uint8)
-        image = cv2.imdecode(content, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
-    except InputError as error:
-        raise BrokenImageError(str(error)) from None
-    except cv2.error:
-        image = None
-    if image is None:
-        raise BrokenImageError(f"{path}: not an image, or one that is damaged or cut short")
-    return from_bgr(image)
-
-
-def from_bgr(image: np.ndarray) -> np.ndarray:
-    if image.ndim == 2:
-        return image
-    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if image.dtype == np.uint8 else image[..., 2::-1]
 
 
 def write_image(path: Path, image: np.ndarray) -> None:
     """Write an 8-bit RGB or grey image, in the format of the suffix."""
-    write_bytes(path, cv2.imencode(path.suffix, from_bgr(image))[1].tobytes())
-
-
-def _as_array(camera: str, image: ImageLike) -> np.ndarray:
-    """Height x width, or height x width x 3."""
-    if isinstance(image, str | os.PathLike):
-        image = read_image(image)
-    elif isinstance(image, Tensor):
-        tensor = image.detach().cpu()
-        if tensor.dim() == 3 and tensor.shape[0] in (1, 3) and tensor.shape[2] not in (1, 3):
-            tensor = tensor.permute(1, 2, 0)
-        image = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-    image = np.asarray(image)
-    if image.dtype.kind not in "uif":
-        raise InputError(f"{camera} must be a path, or an array or tensor of numbers")
-    if image.size == 0 or image.shape[2:] not in ((), (1,), (3,), (4,)) or image.ndim < 2:
-        raise InputError(
-            f"{camera} has shape {list(image.shape)}, but must be height x width (x RGB);"
-            " pass several images as a list"
-        )
-    if image.shape[0] * image.shape[1] > MOST_PIXELS:
-        raise InputError(f"{camera} has {_TOO_LARGE}")
-    if image.ndim == 2:
-        return image
-    return image[..., 0] if image.shape[2] == 1 else image[..., :3]
+    write_bytes(path, encode_image(image, path.suffix))
 
 
 def as_visible(image: ImageLike) -> np.ndarray:
-    """8-bit RGB. 16 bits span their whole range; other types are 0..1, or else 0..255."""
+    """8-bit RGB ``[H, W, 3]``.
+
+    Floats are 0..1 or 0..255. Wider integers are scaled from the 8, 10, 12, 14 or 16 bits that
+    their values need. Normalised values are refused.
+    """
     array = _as_array("visible", image)
-    if array.dtype != np.uint8:
-        values = np.nan_to_num(array.astype(np.float32), nan=0, posinf=0, neginf=0)
-        unit = array.dtype.kind == "f" and values.max() < 2
-        gain = 1 / 257 if array.dtype == np.uint16 else 255 if unit else 1
-        array = np.rint(values * np.float32(gain)).clip(0, 255).astype(np.uint8)
-    array = np.ascontiguousarray(array)
+    if array.ndim == 3 and array.shape[2] != 3:
+        array = array[..., 0] if array.shape[2] == 2 else array[..., :3]
+    array = np.ascontiguousarray(_to_8_bits(array, _subject("visible", image)))
     return cv2.cvtColor(array, cv2.COLOR_GRAY2RGB) if array.ndim == 2 else array
 
 
 def as_infrared(image: ImageLike, levels: ThermalLevels | None = None) -> np.ndarray:
-    """8-bit grey in which hot is bright."""
-    levels = levels or ThermalLevels()
-    grey = _as_grey(image, levels.range)
+    """8-bit grey ``[H, W]``, in which hot is bright.
+
+    8-bit grey stays as it is, even when divided by 255. Raw values and false colour are mapped as
+    ``levels`` says. Of an image with four channels, the fourth is used unless it is transparency.
+    """
+    levels = levels or _DEFAULT_LEVELS
+    array = _infrared_channels(_as_array("infrared", image))
+    if array.dtype.kind == "f" and levels.range is None:
+        array = _undo_division_by_255(array)
+    if array.ndim == 3 and array.dtype != np.uint8 and _is_grey(array):
+        array = array[..., 0]
+
+    if array.ndim == 3:
+        subject = _subject("infrared", image)
+        colours = np.ascontiguousarray(_to_8_bits(array, subject))
+        grey = palettes.to_grey(colours, levels.palette, subject)
+    elif array.dtype == np.uint8:
+        grey = np.ascontiguousarray(array)
+    else:
+        grey = thermal.to_levels(array, levels.range)
     return 255 - grey if levels.black_hot else grey
 
 
-def _as_grey(image: ImageLike, fixed_range: tuple[float, float] | None) -> np.ndarray:
-    """8-bit grey. 8-bit levels stay as they are, even when divided by 255; others are stretched."""
-    array = _as_array("infrared", image)
-    if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
-        levels = array.astype(np.float32) * 255
-        if np.abs(levels - np.rint(levels)).max() < 1e-3:
-            array = np.rint(levels).astype(np.uint8)
-    if array.dtype != np.uint8:
-        raw = array if array.ndim == 2 else array.mean(2, dtype=np.float64)
-        if fixed_range is None:
-            return stretch(raw)
-        return np.rint(np.interp(np.nan_to_num(raw), fixed_range, (0, 255))).astype(np.uint8)
-    array = np.ascontiguousarray(array)
-    return array if array.ndim == 2 else cv2.cvtColor(array, cv2.COLOR_RGB2GRAY)
+def _subject(camera: str, image: ImageLike) -> str:
+    return str(image) if isinstance(image, str | os.PathLike) else camera
 
 
-def stretch(thermal: np.ndarray) -> np.ndarray:
-    """Spread the middle 99% of a raw thermal image over 0..255.
+def _as_array(camera: str, image: ImageLike) -> np.ndarray:
+    """Height x width, or height x width x 2, 3 or 4 channels."""
+    if isinstance(image, bytearray | memoryview):
+        image = bytes(image)
+    if isinstance(image, str | os.PathLike | bytes):
+        image = read_image(image)
+    elif isinstance(image, Image.Image):
+        image = _from_pillow(camera, image)
+    elif isinstance(image, Tensor):
+        image = _from_tensor(image)
+    elif isinstance(image, np.ma.MaskedArray) and image.dtype != np.uint8:
+        image = image.astype(np.float32).filled(np.nan)
+    array = np.asarray(image)
+    if array.dtype.kind not in "uif":
+        raise InputError(
+            f"{camera} must be a path, the bytes of an image file, a PIL image, or an array or"
+            " tensor of numbers"
+        )
+    if array.size == 0 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+        raise InputError(
+            f"{camera} has shape {list(array.shape)}, but must be height x width (x RGB);"
+            " pass several images as a list"
+        )
+    if array.shape[0] * array.shape[1] > MOST_PIXELS:
+        raise InputError(f"{camera} has {TOO_LARGE}")
+    return array[..., 0] if array.shape[2:] == (1,) else array
 
-    The range is measured on a 3 x 3 median, so that stuck pixels and dead lines do not count,
-    however many they are. What is not finite becomes 0.
-    """
-    values = np.ascontiguousarray(thermal, dtype=np.float32)
-    finite = np.isfinite(values)
-    if not finite.all():
-        values = np.where(finite, values, np.median(values[finite]) if finite.any() else 0)
-        values = values.astype(np.float32)
-    smooth = cv2.medianBlur(values, 3)
-    step = max(1, round(smooth.size**0.5 / 256))
-    low, high = np.percentile(smooth[::step, ::step], (0.5, 99.5))
-    if high <= low:  # a flat scene, with something small in it
-        low, high = smooth.min(), smooth.max()
-    scaled = (values.clip(low, high) - np.float32(low)) / np.float32((high - low) or 1)
-    return np.rint(scaled * 255).astype(np.uint8) * finite
+
+def _from_pillow(camera: str, image: Image.Image) -> np.ndarray:
+    if image.width * image.height > MOST_PIXELS:
+        raise InputError(f"{camera} has {TOO_LARGE}")
+    try:
+        upright = ImageOps.exif_transpose(image)
+    except OSError as error:  # Pillow reads a file's pixels only now
+        raise BrokenImageError(f"{getattr(image, 'filename', '') or camera}: {error}") from None
+    if upright.mode.partition(";")[0] not in ("L", "LA", "I", "F", "RGB", "RGBA"):
+        upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+    return np.asarray(upright)
+
+
+def _from_tensor(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if tensor.dim() == 3 and tensor.shape[0] <= 4 < tensor.shape[2]:
+        tensor = tensor.permute(1, 2, 0)
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def _to_8_bits(array: np.ndarray, subject: str) -> np.ndarray:
+    if array.dtype == np.uint8:
+        return array
+    values = np.nan_to_num(array.astype(np.float32), nan=0, posinf=0, neginf=0)
+    lowest, highest = float(values.min()), float(values.max())
+    is_float = array.dtype.kind == "f"
+    overshoot = 1.5 if is_float else 1  # resizing and sharpening leave floats a little outside
+    if is_float and highest <= overshoot:
+        white = 1
+    elif is_float and highest < 8 and (values != np.rint(values)).any():
+        white = 0  # too high for 0..1, and as good as black for 0..255
+    elif array.dtype == np.uint16 and not (array % 257).any():
+        white = 65535  # 8 bits spread over 16, however dark
+    else:
+        whites = (2**bits - 1 for bits in (8, 10, 12, 14, 16))
+        white = next((white for white in whites if highest <= white * overshoot), 0)
+    if not white or lowest < -0.25 * min(white, max(highest, 1)):
+        raise InputError(
+            f"{subject}: has values from {lowest:.4g} to {highest:.4g}, as if already normalised."
+            " Give the image itself: 0 to 255, 0 to 1, or up to 16 bits"
+        )
+    if 255 < white < 65535:
+        _note_depth(white.bit_length())
+    return np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
+
+
+@functools.cache  # so that it is said once
+def _note_depth(bits: int) -> None:
+    log.warning("Images whose values fit in %d bits are scaled from that depth", bits)
+
+
+def _infrared_channels(array: np.ndarray) -> np.ndarray:
+    """One channel or RGB. Raw pixels that are fully transparent become NaN."""
+    if array.ndim == 2 or array.shape[2] == 3:
+        return array
+    pixels, last = array[..., 0] if array.shape[2] == 2 else array[..., :3], array[..., -1]
+    opaque = last.max()
+    is_mask = opaque in (1, 255, 65535) and np.mean((last == 0) | (last == opaque)) > 0.9
+    if array.shape[2] == 4 and opaque != 0 and not is_mask:
+        return last
+    if array.dtype == np.uint8 or opaque == 0 or last.all():
+        return pixels
+    if pixels.ndim == 3 and not _is_grey(pixels):
+        return pixels
+    return np.where(last == 0, np.float32("nan"), array[..., 0])
+
+
+def _is_grey(rgb: np.ndarray) -> bool:
+    """Whether the channels differ by no more than rounding and lossy compression make them."""
+    samples = np.nan_to_num(rgb[::8, ::8].astype(np.float64), posinf=0, neginf=0)
+    return bool(np.ptp(samples, axis=2).mean() <= 0.03 * np.ptp(samples))
+
+
+def _undo_division_by_255(array: np.ndarray) -> np.ndarray:
+    if not (array.min() >= 0 and array.max() <= 1):
+        return array
+    levels = array.astype(np.float32) * 255
+    rounded = np.rint(levels)
+    tolerance = 0.07 if array.dtype == np.float16 else 1e-3
+    return rounded.astype(np.uint8) if np.abs(levels - rounded).max() < tolerance else array

@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -21,7 +21,11 @@ from ivyolo.imaging.images import Size, size_of
 from ivyolo.imaging.points import read_points
 from ivyolo.model.input_settings import Homography
 
+_Image = TypeVar("_Image", bound=np.ndarray | None)
+_Other = TypeVar("_Other", bound=np.ndarray | None)
+
 _ASPECT_TOLERANCE = 0.01
+_IDENTITY = np.eye(3)
 _TO_PIXEL_INDEX = np.array([[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]])
 
 
@@ -30,6 +34,7 @@ class WrongSizeError(BrokenImageError):
 
 
 def scaling(source: Size, target: Size) -> np.ndarray:
+    """The 3 x 3 matrix that takes an image of size ``source`` to size ``target``."""
     return np.diag([target[0] / source[0], target[1] / source[1], 1.0])
 
 
@@ -45,28 +50,36 @@ class Registration:
     def between(
         cls, visible: Size, infrared: Size, homography: Homography | None, subject: object
     ) -> "Registration":
+        """For images of these sizes. ``subject`` names the pair in any error."""
         if homography is not None:
             _check_sizes(homography, visible, infrared, subject)
-            return cls(infrared, np.asarray(homography), np.eye(3))
+            return cls(infrared, np.asarray(homography), _IDENTITY)
         if abs(visible[0] * infrared[1] / (visible[1] * infrared[0]) - 1) > _ASPECT_TOLERANCE:
             raise InputError(
                 f"{subject}: the visible image is {visible[0]}x{visible[1]} and the infrared one"
                 f" {infrared[0]}x{infrared[1]}, so the cameras do not see the same view. Fit a"
                 " homography with `ivyolo register`, and give it in a YAML file or as --homography"
             )
-        return cls(visible, np.eye(3), scaling(infrared, visible))
+        from_infrared = _IDENTITY if infrared == visible else scaling(infrared, visible)
+        return cls(visible, _IDENTITY, from_infrared)
 
     @property
     def is_identity(self) -> bool:
-        return np.array_equal(self.from_visible, self.from_infrared)
+        """Whether the two images have the same pixels already."""
+        return self.from_visible is self.from_infrared or np.array_equal(
+            self.from_visible, self.from_infrared
+        )
 
-    def align(self, visible: np.ndarray, infrared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if size_of(infrared) != self.size:
+    def align(self, visible: _Image, infrared: _Other) -> tuple[_Image, _Other]:
+        """Both images in the common frame. An absent one stays None."""
+        if infrared is not None and size_of(infrared) != self.size:
             shrinks = infrared.shape[1] > self.size[0]
             method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
-            infrared = cv2.resize(infrared, self.size, interpolation=method)
-        if size_of(visible) != self.size or not np.array_equal(self.from_visible, np.eye(3)):
-            visible = _warp(visible, self.from_visible, self.size)
+            infrared = cv2.resize(infrared, self.size, interpolation=method)  # type: ignore[assignment]
+        if visible is not None and (
+            size_of(visible) != self.size or self.from_visible is not _IDENTITY
+        ):
+            visible = _warp(visible, self.from_visible, self.size)  # type: ignore[assignment]
         return visible, infrared
 
 

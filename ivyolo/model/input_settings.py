@@ -11,7 +11,23 @@ from ivyolo.errors import InputError
 
 MULTIPLE = 32  # the coarsest stride, which divides both sides of an input
 LARGEST_IMAGE_SIZE = 8192
-PALETTES = ("iron", "rainbow", "jet", "turbo", "hot", "inferno", "magma", "plasma", "viridis")
+PALETTES = (
+    "inferno",
+    "magma",
+    "plasma",
+    "viridis",
+    "cividis",
+    "parula",
+    "hot",
+    "cool",
+    "jet",
+    "turbo",
+    "hsv",
+    "rainbow",
+    "opencv_rainbow",
+    "nipy_spectral",
+    "coolwarm",
+)
 
 
 def check_image_size(image_size: int) -> int:

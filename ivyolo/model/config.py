@@ -25,7 +25,7 @@ SCALES = {
 CAMERA_CHOICES = ("both", "visible", "infrared")
 STRIDES = (4, 8, 16, 32)  # of P2 to P5
 DEFAULT_BINS = 16
-MAX_BINS = 256
+MAX_BINS = 384  # enough for the diagonal of the largest image
 RECOMMENDED_BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 
 
@@ -88,7 +88,9 @@ class ModelConfig:
 
 def bins_for(longest_box: float) -> int:
     """The DFL bins that are needed to learn boxes with sides of up to ``longest_box`` pixels."""
-    # One bin stands for distance 0, and one more allows for an anchor that is off centre.
-    needed = math.ceil(longest_box / (2 * STRIDES[-1])) + 2
+    if longest_box <= 2 * (DEFAULT_BINS - 2) * STRIDES[-1]:
+        return DEFAULT_BINS  # the anchor nearest the box's centre reaches all its sides
+    # Any anchor inside a box may be assigned to it, so each should reach the far side.
+    needed = math.ceil(longest_box / STRIDES[-1]) + 1
     # A multiple of 4 makes the logits of the four sides a multiple of 16 channels.
-    return max(DEFAULT_BINS, 4 * math.ceil(needed / 4))
+    return 4 * math.ceil(needed / 4)

@@ -1,273 +1,305 @@
 """From a pair of images to the objects in it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ivyolo import boxes as geometry
 from ivyolo._support.devices import choose_device, choose_dtype
 from ivyolo._support.files import AnyPath
-from ivyolo.errors import InputError
-from ivyolo.imaging.images import ImageLike, as_infrared, as_visible, size_of
-from ivyolo.imaging.preparation import fitted, pack
-from ivyolo.imaging.registration import Registration, as_homography
+from ivyolo.errors import InputError, require_packages
+from ivyolo.imaging.images import ImageLike
+from ivyolo.imaging.losses import Losses
+from ivyolo.inference import streams
+from ivyolo.inference.call_settings import (
+    CONFIDENCE,
+    IOU,
+    MAX_DETECTIONS,  # noqa: F401
+    CallSettings,
+    Classes,
+    Confidence,
+    changed_settings,
+    checked_limits,
+    checked_tile_size,
+)
 from ivyolo.inference.detections import Detections
-from ivyolo.inference.engine import Engine, Limits
+from ivyolo.inference.engine import Engine
 from ivyolo.inference.onnx_engine import OnnxEngine
+from ivyolo.inference.onnx_file import OnnxFile
+from ivyolo.inference.pairs import Pair, check_cameras, load_pair
+from ivyolo.inference.runner import Runner
 from ivyolo.inference.sources import FramePair, open_sources
 from ivyolo.inference.torch_engine import TorchEngine
+from ivyolo.inference.weights_info import WeightsInfo
 from ivyolo.model import IVYOLO
 from ivyolo.model.checkpoint import Checkpoint
-from ivyolo.model.input_settings import check_image_size
+from ivyolo.model.input_settings import InputSettings, ThermalLevels, check_image_size
+from ivyolo.model.network import OwnModel
 
-CONFIDENCE = 0.25
-IOU = 0.5
-MAX_DETECTIONS = 300
-_MOST_PIXELS_A_BATCH = 1 << 26  # of the source images
-
-
-class _Pair(NamedTuple):
-    packed: np.ndarray
-    registration: Registration | None  # None where there is one image
+Device = str | torch.device | None
+Thermal = ThermalLevels | Mapping[str, Any] | None
 
 
 class Detector:
     """Finds objects in pairs of a visible and an infrared image.
 
-    It works on its own copy of ``model``, prepared for ``device`` (by default the best there is).
-    Each image is resized to a long side of ``image_size``. ``precision`` is ``auto``, for 16 bits
-    where the hardware is faster in them, or ``float32``, ``bfloat16`` or ``float16``.
+    Args:
+        model: A network, or a checkpoint, whose stored settings then apply. The Detector works on
+            its own copy, and can be pickled.
+        image_size: The long side to which each image is resized. By default it is the
+            checkpoint's, or 640 for a bare network.
+        device: By default the best there is.
+        precision: ``auto``, for 16 bits where the hardware is faster in them, or ``float32``,
+            ``bfloat16`` or ``float16``.
     """
 
     def __init__(
         self,
-        model: IVYOLO | Engine,
-        image_size: int = 640,
-        device: str | torch.device | None = None,
+        model: IVYOLO | Checkpoint | OnnxFile,
+        image_size: int | None = None,
+        device: Device = None,
         precision: str = "auto",
     ) -> None:
-        if isinstance(model, Engine):
-            self.engine = model
+        if isinstance(model, OnnxFile):
+            self._weights: Checkpoint | OnnxFile = model
+            onnx_engine = OnnxEngine(model, image_size, device, precision)
+            self._runner = Runner(onnx_engine, onnx_engine.info)
         else:
-            place = choose_device(device)
-            dtype = choose_dtype(precision, place, training=False)
-            self.engine = TorchEngine(model, check_image_size(image_size), place, dtype)
+            if not isinstance(model, Checkpoint):
+                model = Checkpoint(model) if image_size is None else Checkpoint(model, image_size)
+            size = check_image_size(model.image_size if image_size is None else image_size)
+            network = copy.deepcopy(model.model).cpu().eval()
+            self._weights = replace(model, model=network, training_state={})
+            engine = _build_engine(self._weights, size, device, precision)
+            self._runner = Runner(engine, WeightsInfo.of(self._weights))
+        self._device = device
+        self._precision = precision
+        self._latest_images: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An engine holds native state, so a copy builds its own from the weights."""
+        return type(self), (self._weights, self.image_size, self._device, self._precision)
 
     @classmethod
     def load(
         cls,
         path: AnyPath,
         image_size: int | None = None,
-        device: str | torch.device | None = None,
+        device: Device = None,
         precision: str = "auto",
+        *,
+        model: OwnModel | None = None,
     ) -> "Detector":
-        """From a checkpoint or an exported ``.onnx`` file, by default at its training size."""
+        """From a checkpoint or an exported ``.onnx`` file, by default at its training size.
+
+        A checkpoint with parts of your own needs ``model``, as for :meth:`IVYOLO.load`.
+        """
         if Path(path).suffix.lower() == ".onnx":
-            return cls(OnnxEngine(Path(path), image_size, device, precision))
-        checkpoint = Checkpoint.load(path)
-        size = checkpoint.image_size if image_size is None else image_size
-        return cls(checkpoint.model, size, device, precision)
+            return cls(OnnxFile.read(path), image_size, device, precision)
+        return cls(Checkpoint.load(path, model), image_size, device, precision)
+
+    @property
+    def engine(self) -> Engine:
+        """What runs the network on the device."""
+        return self._runner.engine
 
     @property
     def names(self) -> Sequence[str]:
-        return self.engine.names
+        """The classes, in the order of the labels."""
+        return self._runner.info.names
+
+    @property
+    def rotated(self) -> bool:
+        """Whether the boxes are rotated."""
+        return self._runner.info.rotated
+
+    @property
+    def cameras(self) -> str:
+        """What the network reads: ``both``, ``visible`` or ``infrared``."""
+        return self._runner.info.cameras
 
     @property
     def image_size(self) -> int:
+        """The long side to which each image is resized."""
         return self.engine.image_size
+
+    @property
+    def input_settings(self) -> InputSettings:
+        """The thermal levels and the homography that calls use by default."""
+        return self._runner.info.input_settings
+
+    @property
+    def trained_on(self) -> dict[str, Any] | None:
+        """The frames and the split of the training run, if the weights know them."""
+        return self._runner.info.trained_on
+
+    @property
+    def source_size(self) -> tuple[int, int] | None:
+        """The typical width and height of the training images, if the weights know it."""
+        return self._runner.info.source_size
+
+    @property
+    def tile_size(self) -> int:
+        """The side, in source pixels, of a tile that the network sees at the scale of training."""
+        return self._runner.tile_size
 
     @property
     def batch_size(self) -> int:
         """How many pairs of one shape go through the network together."""
-        pixels = 1 << 19 if self.engine.device.type == "cpu" else 32 * 640**2
-        return max(1, min(32, pixels // self.image_size**2))
+        return self._runner.batch_size
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
         self,
-        visible: ImageLike | None,
-        infrared: ImageLike | None,
-        confidence: float = ...,
-        iou: float = ...,
-        max_detections: int = ...,
-        homography: Any = ...,
+        visible: ImageLike | None = None,
+        infrared: ImageLike | None = None,
+        *args: Any,
+        **options: Any,
     ) -> Detections: ...
 
     @overload
     def __call__(
         self,
-        visible: Sequence[ImageLike | None] | None,
-        infrared: Sequence[ImageLike | None] | None,
-        confidence: float = ...,
-        iou: float = ...,
-        max_detections: int = ...,
-        homography: Any = ...,
+        visible: Sequence[ImageLike | None] | None = None,
+        infrared: Sequence[ImageLike | None] | None = None,
+        *args: Any,
+        **options: Any,
     ) -> list[Detections]: ...
 
     def __call__(
         self,
-        visible: Any,
-        infrared: Any,
-        confidence: float = CONFIDENCE,
+        visible: Any = None,
+        infrared: Any = None,
+        confidence: Confidence = CONFIDENCE,
         iou: float = IOU,
-        max_detections: int = MAX_DETECTIONS,
+        max_detections: int | None = None,
         homography: Any = None,
+        *,
+        thermal: Thermal = None,
+        classes: Classes = None,
+        class_agnostic: bool = False,
+        tile: bool | int = False,
+        warn_truncated: bool = True,
     ) -> Detections | list[Detections]:
         """Detect in one pair, or in two lists of images, which gives a list.
 
-        An image is a path, or an array or tensor of height x width (x RGB); None stands for an
-        absent camera. Objects that score above ``confidence`` are thinned by NMS at ``iou``.
-        ``homography`` maps visible pixels to infrared ones, for cameras whose views differ.
+        Args:
+            visible: A path, encoded bytes, a PIL image, or an array or tensor of height x width
+                (x RGB). None stands for an absent camera.
+            infrared: The same for the other camera.
+            confidence: The score that an object must exceed: a number, a list with one for each
+                class, or a mapping from some class names to theirs.
+            iou: The overlap above which NMS drops a box.
+            max_detections: The most objects in a frame. By default 300, or 300 for each tile.
+            homography: Visible pixels to infrared ones. By default it is the one stored with the
+                weights. False says that the images already line up.
+            thermal: Changes to the stored thermal levels, such as ``{"black_hot": True}``.
+            classes: The names or labels of the only classes to detect.
+            class_agnostic: Whether NMS lets a box drop boxes of other classes.
+            tile: True detects in overlapping tiles of ``tile_size`` as well as in the whole frame.
+                A number gives the tiles' side in source pixels.
+            warn_truncated: Whether to log a warning the first time that a result is ``truncated``.
         """
-        limits, matrix = _limits(confidence, iou, max_detections), as_homography(homography)
-        lists = [images for images in (visible, infrared) if isinstance(images, list | tuple)]
-        if not lists:
-            return self._detect([_load(visible, infrared, matrix)], limits)[0]
-        visible, infrared = (
-            [None] * len(lists[0]) if x is None else x for x in (visible, infrared)
+        settings = self._settings(
+            confidence,
+            iou,
+            max_detections,
+            homography,
+            thermal,
+            classes,
+            class_agnostic,
+            tile,
+            warn_truncated,
         )
-        if not all(
-            isinstance(x, list | tuple) and len(x) == len(lists[0]) for x in (visible, infrared)
-        ):
+        if not isinstance(visible, list | tuple) and not isinstance(infrared, list | tuple):
+            # So that `plot()` works on the latest result, even if the caller kept no image.
+            self._latest_images = visible, infrared
+            pair = self._load(visible, infrared, settings, "this pair")
+            return self._runner.detect_one(pair, settings)
+
+        if visible is None:
+            visible = [None] * len(infrared)
+        if infrared is None:
+            infrared = [None] * len(visible)
+        are_lists = isinstance(visible, list | tuple) and isinstance(infrared, list | tuple)
+        if not are_lists or len(visible) != len(infrared):
             raise InputError("visible and infrared must be two images, or two lists of one length")
-
-        # Only equal shapes share a batch: shuffle attention would see any further padding.
-        results: dict[int, Detections] = {}
-        waiting: dict[tuple[int, ...], dict[int, _Pair]] = defaultdict(dict)
-
-        def run(shape: tuple[int, ...]) -> None:
-            batch = waiting.pop(shape)
-            results.update(zip(batch, self._detect(list(batch.values()), limits), strict=True))
-
-        pixels = 0
-        for index, images in enumerate(zip(visible, infrared, strict=True)):
-            pair = _load(*images, matrix)
-            waiting[pair.packed.shape][index] = pair
-            pixels += pair.packed.size // 4
-            if len(waiting[pair.packed.shape]) == self.batch_size:
-                run(pair.packed.shape)
-            if pixels > _MOST_PIXELS_A_BATCH:
-                for shape in list(waiting):
-                    run(shape)
-                pixels = 0
-        for shape in list(waiting):
-            run(shape)
-        return [results[index] for index in range(len(results))]
+        pairs = (
+            self._load(visible[index], infrared[index], settings, f"pair {index} of the lists")
+            for index in range(len(visible))
+        )
+        return self._runner.detect_many(pairs, settings)
 
     def stream(
         self,
-        visible: AnyPath | int | None,
-        infrared: AnyPath | int | None,
+        visible: AnyPath | int | None = None,
+        infrared: AnyPath | int | None = None,
         offset: float = 0,
-        **settings: Any,
+        *,
+        track: bool = False,
+        losses: Losses | None = None,
+        **options: Any,
     ) -> Iterator[tuple[FramePair, Detections]]:
         """Detect in two images, folders, videos or live cameras, with memory that stays flat.
 
         Images pair by name and videos by time: an event at ``t`` seconds in the visible video is
         at ``t + offset`` in the infrared one. A camera is its number, its device or a stream's URL,
-        and gives its newest frame. ``settings`` are those of a call.
+        and gives its newest frame. While one of two videos or cameras is absent, boxes stay in the
+        visible one's pixels.
+
+        ``track`` gives the objects ``track_ids``, and needs the ``track`` extra. ``options`` are
+        those of a call. A frame at fault is named in a warning and skipped. Such frames are counted
+        in ``losses``, or else in a warning at the end.
         """
-        moments, live = open_sources(visible, infrared, offset)
-        return self._follow(moments, 1 if live else self.batch_size, settings)
+        settings = self._settings(**options)
+        if visible is not None or infrared is not None:
+            check_cameras(self.cameras, visible is not None, infrared is not None)
+        if track:
+            require_packages("trackers", "supervision")
+        counted = Losses() if losses is None else losses
+        frames, live = open_sources(
+            visible, infrared, offset, levels=settings.inputs.thermal, losses=counted
+        )
+        follow = streams.track_in_frames if track else streams.detect_in_frames
+        stream = follow(self._runner, frames, settings, 1 if live else self.batch_size, counted)
+        return streams.logging_losses(stream, counted) if losses is None else stream
 
-    def _follow(
-        self, moments: Iterable[FramePair], batch_size: int, settings: dict[str, Any]
-    ) -> Iterator[tuple[FramePair, Detections]]:
-        settings = settings | {"homography": as_homography(settings.get("homography"))}
-        remaining = iter(moments)
-        try:
-            while batch := [
-                moment for _, moment in zip(range(batch_size), remaining, strict=False)
-            ]:
-                try:
-                    found = self(
-                        [m.visible for m in batch], [m.infrared for m in batch], **settings
-                    )
-                except InputError as error:
-                    raise InputError(f"{batch[0].name}: {error}") from None
-                yield from zip(batch, found, strict=True)
-        finally:
-            getattr(remaining, "close", list)()
-
-    def _detect(self, pairs: list[_Pair], limits: Limits) -> list[Detections]:
-        arrays = [pair.packed for pair in pairs]
-        packed = torch.from_numpy(arrays[0][None] if len(arrays) == 1 else np.stack(arrays))
-        with torch.no_grad(), torch.autocast(self.engine.device.type, enabled=False):
-            selection = self.engine(packed, limits)
-        columns = selection.boxes.numpy(), selection.scores.numpy(), selection.labels.numpy()
-        cut = limits.max_detections
-        results = []
-        for index, pair in enumerate(pairs):
-            boxes, scores, labels = (column[index] for column in columns)
-            detections = self._in_source(pair, boxes[:cut], scores[:cut], labels[:cut])
-            capped = selection.candidate_counts[index] > limits.max_candidates
-            results.append(replace(detections, truncated=bool(capped or (labels[cut:] >= 0).any())))
-        return results
-
-    def _in_source(
-        self, pair: _Pair, found: np.ndarray, scores: np.ndarray, labels: np.ndarray
-    ) -> Detections:
-        """Map one image's boxes from the network's pixels back to each camera's."""
-        size, rotated = size_of(pair.packed), self.engine.rotated
-        inner = fitted(size, self.image_size)
-        keep = labels >= 0
-        if rotated:
-            keep &= (found[:, :2] < inner).all(1)
-        else:
-            low, high = (
-                (found[:, :2] + side * found[:, 2:4]).clip(0, inner) for side in (-0.5, 0.5)
-            )
-            found[:, :2], found[:, 2:4] = (low + high) / 2, high - low
-            keep &= (high > low).all(1)
-        boxes = torch.from_numpy(found[keep])
-        boxes = geometry.rescale(boxes, size[0] / inner[0], size[1] / inner[1])
-
-        in_infrared = None
-        if (maps := pair.registration) and not maps.is_identity:
-            boxes, in_infrared = (
-                _unmap(boxes, matrix, rotated) for matrix in (maps.from_visible, maps.from_infrared)
-            )
-        return Detections(
-            boxes,
-            torch.from_numpy(scores[keep]),
-            torch.from_numpy(labels[keep]),
-            self.names,
-            rotated,
-            in_infrared,
+    def _settings(
+        self,
+        confidence: Confidence = CONFIDENCE,
+        iou: float = IOU,
+        max_detections: int | None = None,
+        homography: Any = None,
+        thermal: Thermal = None,
+        classes: Classes = None,
+        class_agnostic: bool = False,
+        tile: bool | int = False,
+        warn_truncated: bool = True,
+    ) -> CallSettings:
+        limits = checked_limits(
+            self.names, confidence, iou, max_detections, classes, class_agnostic
+        )
+        return CallSettings(
+            limits=limits,
+            inputs=changed_settings(self.input_settings, homography, thermal),
+            tile_size=checked_tile_size(tile, self.tile_size),
+            frame_limit=None if max_detections is None else limits.max_detections,
+            warn_truncated=warn_truncated,
         )
 
-
-def _limits(confidence: float, iou: float, max_detections: int) -> Limits:
-    for name, value in (("confidence", confidence), ("iou", iou)):
-        if not 0 <= value <= 1:
-            raise InputError(f"{name} must be from 0 to 1, not {value}")
-    if max_detections < 1:
-        raise InputError(f"max_detections must be at least 1, not {max_detections}")
-    return Limits(float(confidence), float(iou), int(max_detections))
+    def _load(self, visible: Any, infrared: Any, settings: CallSettings, subject: object) -> Pair:
+        if isinstance(visible, str | os.PathLike):
+            subject = visible
+        return load_pair(visible, infrared, settings.inputs, self.cameras, subject)
 
 
-def _load(
-    visible: ImageLike | None, infrared: ImageLike | None, matrix: np.ndarray | None
-) -> _Pair:
-    colour = None if visible is None else as_visible(visible)
-    grey = None if infrared is None else as_infrared(infrared)
-    if colour is None and grey is None:
-        raise InputError("visible and infrared are both None; a pair needs at least one image")
-    if colour is None or grey is None:
-        return _Pair(pack(colour, grey), None)
-    subject = visible if isinstance(visible, str | Path) else "this pair"
-    registration = Registration.between(size_of(colour), size_of(grey), matrix, subject)
-    return _Pair(pack(*registration.align(colour, grey)), registration)
-
-
-def _unmap(boxes: Tensor, matrix: np.ndarray, rotated: bool) -> Tensor:
-    if np.array_equal(matrix, np.eye(3)):
-        return boxes
-    corners = geometry.project(geometry.to_corners(boxes), torch.from_numpy(np.linalg.inv(matrix)))
-    return geometry.enclose(corners, rotated)
+def _build_engine(
+    checkpoint: Checkpoint, image_size: int, device: Device, precision: str
+) -> Engine:
+    chosen_device = choose_device(device)
+    dtype = choose_dtype(precision, chosen_device, training=False)
+    return TorchEngine(checkpoint.model, image_size, chosen_device, dtype)

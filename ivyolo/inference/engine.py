@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -88,6 +88,11 @@ class Engine(abc.ABC):
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self.detect(packed.to(self.device), limits).cpu()
 
+    def map(self, batches: Iterable[Tensor], limits: Limits) -> Iterator[Selection]:
+        """``__call__`` on each batch, in order. An engine may read ahead to overlap their work."""
+        for packed in batches:
+            yield self(packed, limits)
+
 
 def select(output: Output, limits: Limits) -> Selection:
     """Decode the best candidates and thin them by NMS. Nothing here waits for a GPU."""
@@ -98,9 +103,12 @@ def select(output: Output, limits: Limits) -> Selection:
     class_count = scores.shape[2]
     scores = scores.flatten(1)
     candidate_counts = (scores > threshold).count_nonzero(1)
-    count = min(limits.max_candidates, scores.shape[1])
-    if scores.is_cpu:
-        count = max(1, min(count, int(candidate_counts.max())))
+    count = torch.sym_min(limits.max_candidates, scores.shape[1])
+    max_kept = limits.max_kept
+    if not torch.compiler.is_exporting():  # an exported graph has results of a fixed size
+        if scores.is_cpu:
+            count = max(1, min(count, int(candidate_counts.max())))
+        max_kept = min(max_kept, count)
 
     # Sorted into the anchors' order, so that ties fall the same way in any batch.
     candidates = scores.topk(count, sorted=False).indices.sort().values
@@ -113,7 +121,7 @@ def select(output: Output, limits: Limits) -> Selection:
         limits.iou,
         None if limits.class_agnostic else labels,
         score_threshold=threshold,
-        max_detections=min(limits.max_kept, count),
+        max_detections=max_kept,
     )
     rows = kept.clamp(min=0)
     return Selection(

@@ -1,28 +1,20 @@
 import copy
+import math
+import pickle
+from dataclasses import replace
 
 import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from ivyolo import IVYOLO, Detector, InputError, ModelConfig, evaluate, ops
 from ivyolo.data import open_dataset
-from ivyolo.inference import graphs
+from ivyolo.inference import engine
 from ivyolo.model.checkpoint import Checkpoint
-
-
-@pytest.fixture(scope="module")
-def detector(trained):
-    return Detector.load(trained.last, precision="float32")
-
-
-@pytest.fixture(scope="module")
-def sample(scenes):
-    return max(open_dataset(scenes), key=lambda sample: len(sample.boxes))
-
-
-def assert_finds(found, boxes, least=0.5):
-    assert (ops.box_iou_rotated(boxes, found.boxes).amax(1) > least).float().mean() >= 0.7
+from ivyolo.model.input_settings import Homography, ThermalLevels
+from tests.inference.support import assert_finds, assert_same, with_settings
 
 
 @pytest.mark.parametrize(
@@ -38,14 +30,14 @@ def test_the_prepared_network_is_the_callers_which_stays_as_it_was(switch, devic
         module.momentum = 1
     model(images[:, :3], images[:, 3:])  # statistics that keep every layer's scale sane
     before = copy.deepcopy(model.state_dict())
-    engine = Detector(model, 96, device, "float32").engine
+    prepared = Detector(model, 96, device, "float32").engine
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         with ops.use_backend("reference"):
             expected = model.eval()(images[:, :3], images[:, 3:])
-        out = engine.network(images.to(device, memory_format=torch.channels_last))
+        out = prepared.network(images.to(device, memory_format=torch.channels_last))
         every = torch.arange(len(expected.anchors), device=device).expand(2, -1)
         torch.testing.assert_close(
             out.scores.cpu(), expected.class_logits.sigmoid(), atol=1e-3, rtol=0
@@ -54,10 +46,13 @@ def test_the_prepared_network_is_the_callers_which_stays_as_it_was(switch, devic
 
 
 def test_boxes_are_in_the_source_images_pixels(detector, sample):
-    found = detector(sample.visible, sample.infrared)
-    assert_finds(found, sample.boxes)
-    assert found.scores.tolist() == sorted(found.scores.tolist(), reverse=True)
-    assert (found.xyxy.shape, found.corners.shape) == ((len(found), 4), (len(found), 4, 2))
+    detections = detector(sample.visible, sample.infrared)
+    assert_finds(detections, sample.boxes)
+    assert detections.scores.tolist() == sorted(detections.scores.tolist(), reverse=True)
+    assert (detections.xyxy.shape, detections.corners.shape) == (
+        (len(detections), 4),
+        (len(detections), 4, 2),
+    )
 
     large = detector(
         cv2.resize(sample.visible, None, fx=3, fy=3, interpolation=cv2.INTER_CUBIC), sample.infrared
@@ -70,11 +65,11 @@ def test_a_homography_gives_boxes_in_both_frames(detector, sample):
     wide = np.pad(sample.visible, ((10, 50), (30, 0), (0, 0)))
     with pytest.raises(InputError, match="homography"):
         detector(wide, sample.infrared)
-    found = detector(wide, sample.infrared, homography="1 0 -30 0 1 -10 0 0 1")
+    detections = detector(wide, sample.infrared, homography="1 0 -30 0 1 -10 0 0 1")
     plain = detector(sample.visible, sample.infrared)
-    torch.testing.assert_close(found.in_infrared.boxes, plain.boxes, atol=1e-3, rtol=0)
+    torch.testing.assert_close(detections.in_infrared.boxes, plain.boxes, atol=1e-3, rtol=0)
     torch.testing.assert_close(
-        found.corners, plain.corners + torch.tensor([30, 10]), atol=1e-3, rtol=0
+        detections.corners, plain.corners + torch.tensor([30, 10]), atol=1e-3, rtol=0
     )
 
 
@@ -102,6 +97,9 @@ def test_limits_and_mistakes(detector, sample):
         ((None, None), "both None"),
         (([pair[0]], pair[1]), "two lists"),
         ((*pair, 25), "confidence"),
+        ((*pair, [0.5]), "1 values, for 3 classes"),
+        ((*pair, {"bus": 0.5}), r"'bus' is not among the 3 names \(car, truck, person\)"),
+        (([pair[0], pair[0][:20]], [pair[1], pair[1]]), "pair 1 of the lists"),
     ):
         with pytest.raises(InputError, match=message):
             detector(*arguments)
@@ -133,25 +131,125 @@ def test_classes_match_by_name(trained, scenes):
     )
 
 
-def test_the_graph_cache_captures_repeats_and_stays_bounded(monkeypatch):
-    class Replay:
-        def __init__(self, source):
-            self.source, self.result = source, source.clone()
+def test_rotated_boxes_have_one_angle_range_and_side_order(detector, sample):
+    large = cv2.resize(sample.visible, None, fx=2, fy=2)
+    scaled = detector(large, sample.infrared, 0.001)
+    for detections in (
+        detector(sample.visible, sample.infrared, 0.001),
+        scaled,
+        scaled.in_infrared,
+    ):
+        _, _, width, height, angle = detections.boxes.unbind(1)
+        assert len(detections) > 10
+        assert (width >= height).all()
+        assert ((angle >= -math.pi / 2) & (angle < math.pi / 2)).all()
 
-        def replay(self):
-            self.result.copy_(self.source * 2)
 
-    captured = []
+def test_stored_settings_apply_unless_the_call_changes_them(checkpoint, detector, sample):
+    homography = Homography([1, 0, -30, 0, 1, -10, 0, 0, 1], (126, 124), (96, 64))
+    levels = ThermalLevels(range=(1000, 3550), black_hot=True)
+    stored = Detector(
+        with_settings(checkpoint, homography=homography, thermal=levels), precision="float32"
+    )
+    wide = np.pad(sample.visible, ((10, 50), (30, 0), (0, 0)))
+    raw = 3550 - 10 * sample.infrared.astype(np.uint16)
+    expected = detector(sample.visible, sample.infrared)
+    assert_same(stored(wide, raw).in_infrared, expected)
+    assert_same(stored(sample.visible, raw, homography=False), expected)
+    assert_same(stored(wide, sample.infrared, thermal={"black_hot": False}).in_infrared, expected)
+    with pytest.raises(InputError, match="the homography is for 126x124"):
+        stored(sample.visible, raw)
 
-    def capture(tensor, setting):
-        captured.append(len(tensor))
-        graph = Replay(tensor.clone())
-        return graphs._Graph(graph, graph.source, graph.result)
+    # Without its partner the visible image is still cut to the view that was trained on.
+    alone = stored(wide, None)
+    assert (alone.size, alone.in_infrared.size) == ((126, 124), (96, 64))
+    assert_same(alone.in_infrared, detector(sample.visible, None))
 
-    cache = graphs.GraphCache(lambda tensor, setting: tensor * 2, torch.device("cpu"))
-    monkeypatch.setattr(cache, "_capture", capture)
-    monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
-    for size in (1, 1, 1, *range(2, 3 + graphs.MOST_SHAPES), 1):
-        tensor = torch.rand(size)
-        assert torch.equal(cache(tensor, None), tensor * 2)
-    assert (captured, len(cache._graphs)) == ([1], graphs.MOST_SHAPES)
+
+def test_a_pickled_detector_has_the_same_weights_and_settings(checkpoint, sample):
+    original = Detector(
+        with_settings(checkpoint, thermal=ThermalLevels(black_hot=True)), 128, precision="float32"
+    )
+    pair = sample.visible, 255 - sample.infrared
+    expected = original(*pair)
+    restored = pickle.loads(pickle.dumps(original))
+    assert (restored.image_size, restored.tile_size) == (128, original.tile_size)
+    assert_same(restored(*pair), expected, atol=1e-4)
+
+
+def test_a_cut_is_flagged_and_logged_once(checkpoint, sample, caplog, monkeypatch):
+    detector = Detector(checkpoint, precision="float32")
+    pair = sample.visible, sample.infrared
+    count = len(detector(*pair))
+    assert not detector(*pair, max_detections=count).truncated
+    assert detector(*pair, max_detections=count - 1, warn_truncated=False).truncated
+    assert not caplog.text
+    assert all(d.truncated for d in detector([pair[0]] * 2, [pair[1]] * 2, 0.25, 0.5, count - 1))
+    assert caplog.text.count(f"max_detections={count - 1}") == 1
+
+    monkeypatch.setattr(engine.Limits, "max_candidates", 3)
+    capped = detector(*pair)
+    assert capped.truncated
+    assert len(capped) <= 3
+
+
+def test_classes_and_their_confidences_filter_before_the_cut(detector, sample):
+    pair = sample.visible, sample.infrared
+    everything = detector(*pair, 0.005)
+    label = everything[-1].label
+    name = detector.names[label]
+    of_class = everything.labels == label
+    assert not of_class.all()
+    for classes in (name, [name.upper()], [label], torch.tensor([label])):
+        assert_same(detector(*pair, 0.005, classes=classes), everything[of_class])
+    assert_same(detector(*pair, 0.005, max_detections=1, classes=name), everything[of_class][:1])
+    assert_same(detector(*pair, {name: 0.005}), everything[of_class | (everything.scores > 0.25)])
+
+
+def test_class_agnostic_nms_leaves_no_overlap_between_classes(detector, sample):
+    def largest_overlap(**options):
+        boxes = detector(sample.visible, sample.infrared, 0.001, **options).boxes
+        return ops.box_iou_rotated(boxes, boxes).triu(1).max()
+
+    assert largest_overlap(class_agnostic=True) <= 0.5 + 1e-4 < largest_overlap()
+
+
+def test_encoded_bytes_and_one_four_channel_file(detector, sample, tmp_path):
+    expected = detector(sample.visible, sample.infrared)
+    images = sample.visible[..., ::-1], sample.infrared
+    assert_same(detector(*(cv2.imencode(".png", image)[1].tobytes() for image in images)), expected)
+    path = tmp_path / "rgbt.png"
+    Image.fromarray(np.dstack((sample.visible, sample.infrared))).save(path)
+    assert_same(detector(path, path), expected)
+
+
+def test_a_one_camera_network_refuses_the_other_camera_alone(sample, tmp_path):
+    detector = Detector(IVYOLO(ModelConfig(["a"], p2=False, cameras="infrared")), 96)
+    assert detector(infrared=sample.infrared).size == (96, 64)
+    with pytest.raises(InputError, match="reads the infrared camera alone"):
+        detector(sample.infrared)
+    with pytest.raises(InputError, match="reads the infrared camera alone"):
+        detector.stream(tmp_path)
+
+
+class Maximum(torch.nn.Module):
+    def forward(self, visible, infrared):
+        return torch.maximum(visible, infrared)
+
+
+def test_a_network_with_a_part_of_ones_own(checkpoint, sample, tmp_path):
+    def build(config):
+        return IVYOLO(config, fusion=lambda channels: Maximum())
+
+    model = build(checkpoint.model.config).eval()
+    model.load_state_dict(checkpoint.model.state_dict(), strict=False)
+    path = tmp_path / "own.safetensors"
+    replace(checkpoint, model=model).save(path)
+    with pytest.raises(InputError, match="Maximum"):
+        Detector.load(path)
+    detector = Detector.load(path, precision="float32", model=build)
+
+    images = torch.from_numpy(np.dstack((sample.visible, sample.infrared))).permute(2, 0, 1) / 255
+    with torch.no_grad():
+        best = model(images[None, :3], images[None, 3:]).class_logits.max().sigmoid().item()
+    assert detector(sample.visible, sample.infrared, 0)[0].score == pytest.approx(best, rel=1e-3)

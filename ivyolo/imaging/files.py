@@ -67,14 +67,21 @@ def count_pages(path: AnyPath) -> int:
         return len(_full_pages(tiff))
 
 
-def read_pages(path: AnyPath) -> Iterator[np.ndarray]:
-    """The images in a file, one at a time, each as ``read_image`` gives it."""
-    if not _is_tiff(path):
-        yield read_image(path)
-        return
-    with _open_tiff(path) as tiff:
-        for page in _full_pages(tiff):
-            yield _decode_page(page, path)
+def read_pages(path: AnyPath) -> Iterator[np.ndarray | BrokenImageError]:
+    """Each image in a file as ``read_image`` would give it, or the error that reading it raised."""
+    try:
+        if not _is_tiff(path):
+            yield read_image(path)
+            return
+        with _open_tiff(path) as tiff:
+            for number, page in enumerate(_full_pages(tiff), start=1):
+                try:
+                    with _tiff_errors(f"{path}, page {number}"):
+                        yield _decode_page(page, path)
+                except BrokenImageError as error:
+                    yield error
+    except BrokenImageError as error:
+        yield error
 
 
 def read_size(path: AnyPath) -> Size:
@@ -157,14 +164,19 @@ def _is_tiff(source: Encoded) -> bool:
 def _open_tiff(source: Encoded) -> Iterator["TiffFile"]:
     import tifffile
 
+    with _tiff_errors(_name(source)), tifffile.TiffFile(_as_file(source)) as tiff:
+        yield tiff
+
+
+@contextlib.contextmanager
+def _tiff_errors(name: str) -> Iterator[None]:
     try:
-        with tifffile.TiffFile(_as_file(source)) as tiff:
-            yield tiff
+        yield
     except InputError:
         raise
     except Exception as error:  # each of its codecs has errors of its own
         raise BrokenImageError(
-            f"{_name(source)}: a TIFF file that is damaged or cut short ({error})"
+            f"{name}: a TIFF image that is damaged or cut short ({error})"
         ) from None
 
 

@@ -24,7 +24,7 @@ from ivyolo.model.input_settings import Homography
 _Image = TypeVar("_Image", bound=np.ndarray | None)
 _Other = TypeVar("_Other", bound=np.ndarray | None)
 
-_ASPECT_TOLERANCE = 0.01
+ASPECT_TOLERANCE = 0.01
 _IDENTITY = np.eye(3)
 _TO_PIXEL_INDEX = np.array([[1, 0, -0.5], [0, 1, -0.5], [0, 0, 1]])
 
@@ -54,7 +54,7 @@ class Registration:
         if homography is not None:
             _check_sizes(homography, visible, infrared, subject)
             return cls(infrared, np.asarray(homography), _IDENTITY)
-        if abs(visible[0] * infrared[1] / (visible[1] * infrared[0]) - 1) > _ASPECT_TOLERANCE:
+        if abs(visible[0] * infrared[1] / (visible[1] * infrared[0]) - 1) > ASPECT_TOLERANCE:
             raise InputError(
                 f"{subject}: the visible image is {visible[0]}x{visible[1]} and the infrared one"
                 f" {infrared[0]}x{infrared[1]}, so the cameras do not see the same view. Fit a"
@@ -83,14 +83,23 @@ class Registration:
         return visible, infrared
 
 
+def prefilter_size(matrix: np.ndarray, size: Size) -> Size:
+    """The size to average an image down to before warping it, since a warp only samples.
+
+    It is the scale that ``matrix`` has at the image's centre, or ``size`` if that is above 0.7.
+    """
+    depth = matrix[2] @ (size[0] / 2, size[1] / 2, 1)
+    scale = abs(np.linalg.det(matrix) / depth**3) ** 0.5 if depth else 1
+    if scale >= 0.7:
+        return size
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
 def _warp(image: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
-    # A warp samples without averaging, so shrink first by what it would shrink the middle.
-    depth = matrix[2] @ (image.shape[1] / 2, image.shape[0] / 2, 1)
-    shrink = abs(np.linalg.det(matrix) / depth**3) ** 0.5 if depth else 1
-    if shrink < 0.7:
-        width, height = (max(1, round(side * shrink)) for side in size_of(image))
-        matrix = matrix @ scaling((width, height), size_of(image))
-        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
+    smaller = prefilter_size(matrix, size_of(image))
+    if smaller != size_of(image):
+        matrix = matrix @ scaling(smaller, size_of(image))
+        image = cv2.resize(image, smaller, interpolation=cv2.INTER_AREA)
     matrix = _TO_PIXEL_INDEX @ matrix @ np.linalg.inv(_TO_PIXEL_INDEX)
     return cv2.warpPerspective(image, matrix, size)
 

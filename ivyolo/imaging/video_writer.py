@@ -41,7 +41,8 @@ class VideoWriter:
 
         if self._start is None:
             self._start = time
-            self._stream.height, self._stream.width = picture.shape[:2]
+            encoder = self._stream.codec_context
+            encoder.height, encoder.width = picture.shape[:2]
         planes = cv2.cvtColor(picture, cv2.COLOR_RGB2YUV_I420)
         frame = av.VideoFrame.from_numpy_buffer(planes, format="yuv420p")
         self._last_stamp = max(self._last_stamp + 1, round((time - self._start) / _TICK))

@@ -1,55 +1,34 @@
 """Pairs to detect in: from two images, two folders, two videos or two live cameras."""
 
+import itertools
 import logging
 import math
-import threading
-import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+import os
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-import numpy as np
-
-from ivyolo._support.files import AnyPath
 from ivyolo._support.prefetch import prefetch
 from ivyolo.data import pairing
 from ivyolo.data.folders import natural_order
+from ivyolo.data.pairing import ImagePair
 from ivyolo.errors import BrokenImageError, InputError
+from ivyolo.imaging.addresses import Address, is_url, shown
+from ivyolo.imaging.containers import is_device
+from ivyolo.imaging.files import MOST_PIXELS, count_pages, read_pages, read_size
+from ivyolo.imaging.frames import CAMERA_NAMES, Converter, FramePair
 from ivyolo.imaging.images import SUFFIXES, as_infrared, as_visible
+from ivyolo.imaging.live import live_pairs
 from ivyolo.imaging.losses import Losses
-from ivyolo.imaging.video import STALE_AFTER, Camera, Video, VideoFrame, is_live, shown
+from ivyolo.imaging.video import Video
+from ivyolo.imaging.video_pairs import video_pairs
 from ivyolo.model.input_settings import ThermalLevels
 
 log = logging.getLogger(__name__)
 
-FrameSource = AnyPath | int | None
-CAMERAS = ("visible", "infrared")
-_READ_AHEAD = 8
-
-
-@dataclass(frozen=True, eq=False)
-class FramePair:
-    """What the two cameras saw, as 8-bit images. An absent camera's is None."""
-
-    name: str  # the images' name, or a frame's number
-    visible: np.ndarray | None
-    infrared: np.ndarray | None
-    time: float | None = None  # in seconds; on the visible video's clock, or since a camera started
-    rate: float | None = None  # of frames a second, where there is a time
-
-    @property
-    def cameras(self) -> list[str]:
-        return [camera for camera in CAMERAS if getattr(self, camera) is not None]
-
-
-def _kind(source: AnyPath | int) -> str:
-    if is_live(source):
-        return "camera"
-    path = Path(source)  # type: ignore[arg-type]
-    if not path.exists():
-        raise InputError(f"{shown(source)}: no such file or folder")
-    return "folder" if path.is_dir() else "image" if path.suffix.lower() in SUFFIXES else "video"
+FrameSource = Address | None
+FramePairs = Generator[FramePair, None, None]
+_MOST_READ_AHEAD = 16  # pairs
 
 
 def open_sources(
@@ -59,38 +38,161 @@ def open_sources(
     *,
     levels: ThermalLevels | None = None,
     losses: Losses | None = None,
-) -> tuple[Generator[FramePair, None, None], bool]:
-    """The pairs, read as they are asked for, and whether they are live."""
+) -> tuple[FramePairs, bool]:
+    """The pairs, read as they are asked for, and whether they are live.
+
+    A frame that one camera lacks, or has broken, comes with the other camera's image alone.
+    ``losses`` counts those, and all else that could not be read.
+    """
     sources = visible, infrared
-    kinds = [_kind(source) for source in sources if source is not None]
+    kind = _common_kind([_kind(source) for source in sources if source is not None])
+    convert = Converter(levels, Losses() if losses is None else losses)
+    if kind == "video":
+        return _open_videos(sources, offset, convert)
+    _check_offset(offset, allowed=False)
+    paths = [None if source is None else Path(str(source)) for source in sources]
+    if kind == "folder":
+        return _folder_pairs(paths, convert), False
+
+    name = next(path.stem for path in paths if path)
+    files = ImagePair(name, *(path and str(path) for path in paths))
+    if _has_pages(files):
+        return _page_pairs(files, convert), False
+    pair = FramePair(  # a lone pair that cannot be read is an error, not a loss
+        name,
+        as_visible(files.visible) if files.visible else None,
+        as_infrared(files.infrared, levels) if files.infrared else None,
+        paths=(files.visible, files.infrared),
+    )
+    return (pair for _ in range(1)), False
+
+
+def _kind(source: Address) -> str:
+    if isinstance(source, int) or is_url(source) or is_device(source):
+        return "video"
+    if not os.path.exists(source):  # noqa: PTH110 (a Path raises for a long URL, and shows it)
+        hint = "" if shown(source) == str(source) else "; a URL starts with rtsp:// or the like"
+        raise InputError(f"{shown(source)}: no such file or folder{hint}")
+    path = Path(source)
+    return "folder" if path.is_dir() else "image" if path.suffix.lower() in SUFFIXES else "video"
+
+
+def _common_kind(kinds: Sequence[str]) -> str:
     if not kinds:
         raise InputError("give a visible source, an infrared one, or both")
     if kinds[0] != kinds[-1]:
         raise InputError(f"the two sources must be of one kind, not {kinds[0]} and {kinds[1]}")
-    if not math.isfinite(offset) or (offset and kinds[0] != "video"):
+    return kinds[0]
+
+
+def _check_offset(offset: float, allowed: bool) -> None:
+    if not math.isfinite(offset) or (offset and not allowed):
         raise InputError("offset is a number of seconds, and is for video files only")
-    if kinds[0] == "camera":
-        return _noting_absences(_live(sources), sources), True
-    paths = [None if source is None else Path(source) for source in sources]  # type: ignore[arg-type]
-    if kinds[0] == "video":
-        videos = [Video(path) if path else None for path in paths]
-        return _noting_absences(_in_step(videos, offset), sources), False
-    return (_folders if kinds[0] == "folder" else _images)(paths), False
 
 
-def _moment(name: str, images: Sequence[AnyPath | np.ndarray | None], *clock: float) -> FramePair:
-    visible, infrared = images
-    colour = None if visible is None else as_visible(visible)
-    return FramePair(name, colour, None if infrared is None else as_infrared(infrared), *clock)
+def _read_ahead(pixels: int) -> int:
+    """How many pairs may wait in memory, for images of this many pixels."""
+    return max(1, min(_MOST_READ_AHEAD, MOST_PIXELS // 2 // max(1, pixels)))
 
 
-def _images(paths: list[Path | None]) -> Generator[FramePair, None, None]:
-    moment = _moment(next(path.stem for path in paths if path), paths)
-    return (moment for _ in range(1))
+def _folder_pairs(folders: Sequence[Path | None], convert: Converter) -> FramePairs:
+    listed = pair_folders(folders[0], folders[1])
+
+    def read(files: ImagePair) -> Iterable[FramePair]:
+        for camera, folder in zip(CAMERA_NAMES, folders, strict=True):
+            if folder and getattr(files, camera) is None:
+                detail = f"{files.visible or files.infrared}: has no {camera} partner"
+                convert.losses.add(f"frames with no {camera} image", detail)
+        return _page_pairs(files, convert) if _has_pages(files) else [_read_files(files, convert)]
+
+    def pairs() -> FramePairs:
+        pixels = 0
+        with suppress(BrokenImageError):
+            pixels = math.prod(read_size(str(listed[0].visible or listed[0].infrared)))
+        # The first pair is read before the others, since it decides whether to go on at all.
+        yield from (pair for pair in read(listed[0]) if pair.cameras)
+        with closing(prefetch(read, listed[1:], _read_ahead(pixels))) as results:
+            yield from (pair for pair in itertools.chain.from_iterable(results) if pair.cameras)
+
+    return pairs()
 
 
-def _folders(folders: list[Path | None]) -> Generator[FramePair, None, None]:
-    """A frame that one camera lacks, or has broken, is detected in with the other alone."""
+def _read_files(files: ImagePair, convert: Converter) -> FramePair:
+    visible = convert("visible", files.visible) if files.visible else None
+    infrared = convert("infrared", files.infrared) if files.infrared else None
+    paths = None if visible is None else files.visible, None if infrared is None else files.infrared
+    return FramePair(files.name, visible, infrared, paths=paths)
+
+
+def _has_pages(files: ImagePair) -> bool:
+    with suppress(BrokenImageError):  # reading it will say so
+        return any(count_pages(path) > 1 for path in (files.visible, files.infrared) if path)
+    return False
+
+
+def _page_pairs(files: ImagePair, convert: Converter) -> FramePairs:
+    """Multi-page TIFF files pair page by page."""
+    paths = files.visible, files.infrared
+    pages = (read_pages(path) if path else () for path in paths)
+    for number, images in enumerate(itertools.zip_longest(*pages), start=1):
+        converted = []
+        for camera, path, image in zip(CAMERA_NAMES, paths, images, strict=True):
+            if path and image is None:
+                detail = f"{path}: has no page {number}"
+                convert.losses.add(f"frames with no {camera} image", detail)
+            name = f"{path}, page {number}"
+            if isinstance(image, BrokenImageError):
+                convert.losses.add("unreadable images", str(image))
+                image = None
+            converted.append(None if image is None else convert(camera, image, name))
+        pair = FramePair(f"{files.name}_{number}", converted[0], converted[1])
+        if pair.cameras:
+            yield pair
+
+
+def _open_videos(
+    sources: Sequence[FrameSource], offset: float, convert: Converter
+) -> tuple[FramePairs, bool]:
+    with ExitStack() as stack:
+        videos = [
+            None if source is None else stack.enter_context(closing(Video(source, camera)))
+            for source, camera in zip(sources, CAMERA_NAMES, strict=True)
+        ]
+        present = [video for video in videos if video]
+        kind = _common_kind(["camera" if video.is_live else "video" for video in present])
+        _check_offset(offset, allowed=kind == "video")
+        open_files = stack.pop_all()
+    if kind == "camera":  # each camera's thread closes its own connection
+        return _noting_absences(live_pairs(videos, convert), videos, convert.losses), True
+    depth = _read_ahead(max(math.prod(video.size) for video in present))
+    pairs = _decoded_ahead(video_pairs(videos, offset, convert), depth, open_files)
+    return _noting_absences(pairs, videos, convert.losses), False
+
+
+def _decoded_ahead(pairs: FramePairs, depth: int, open_files: ExitStack) -> FramePairs:
+    results = prefetch(lambda _: next(pairs, None), itertools.count(), depth, workers=1)
+    with open_files, closing(pairs), closing(results):
+        yield from iter(results.__next__, None)
+
+
+def _noting_absences(
+    pairs: FramePairs, videos: Sequence[Video | None], losses: Losses
+) -> FramePairs:
+    was_present = {video.camera: True for video in videos if video}
+    with closing(pairs):
+        for pair in pairs:
+            for camera in was_present:
+                is_present = camera in pair.cameras
+                if not is_present:
+                    losses.add(f"frames with no {camera} image")
+                if is_present != was_present[camera]:
+                    state = "has frames again" if is_present else "has no frames; using the other"
+                    log.warning("From %.2f s the %s camera %s", pair.time, camera, state)
+                was_present[camera] = is_present
+            yield pair
+
+
+def pair_folders(*folders: Path | None) -> list[ImagePair]:
     shared = folders[0] is not None and folders[0] == folders[1]
     indexes = [
         pairing.index_images(folder, pairing.ENDINGS[camera] if shared else "") if folder else {}
@@ -102,132 +204,7 @@ def _folders(folders: list[Path | None]) -> Generator[FramePair, None, None]:
     if all(folders) and not indexes[0].keys() & indexes[1].keys():
         raise InputError(f"{folders[0]} and {folders[1]}: no two images have the same name")
     frames = indexes[1] | indexes[0]
-
-    def read(key: str) -> FramePair | None:
-        images: list[np.ndarray | None] = [None, None]
-        for camera, (convert, index) in enumerate(
-            zip((as_visible, as_infrared), indexes, strict=True)
-        ):
-            try:
-                if key in index:
-                    images[camera] = convert(index[key].path)
-                elif folders[camera]:
-                    log.warning("%s: has no %s partner", frames[key].path, CAMERAS[camera])
-            except BrokenImageError as error:
-                log.warning("%s", error)
-        readable = any(image is not None for image in images)
-        return FramePair(frames[key].name, images[0], images[1]) if readable else None
-
-    return (m for m in prefetch(read, sorted(frames, key=natural_order), _READ_AHEAD) if m)
-
-
-class _Playhead:
-    """Moves forward through a video whose clock is ``offset`` ahead of the common one."""
-
-    def __init__(self, video: Video, offset: float) -> None:
-        self.period, self._offset, self._shots = 1 / video.rate, offset, video.shots()
-        self.before: VideoFrame | None = None
-        self.next: VideoFrame | None = None
-        self.advance()
-
-    def advance(self) -> VideoFrame | None:
-        shot = next(self._shots, None)
-        self.before, self.next = (
-            self.next,
-            shot and VideoFrame(shot.time - self._offset, shot.image),
-        )
-        return self.before
-
-    def nearest(self, moment: float) -> np.ndarray | None:
-        """The frame closest in time, unless it is more than a frame away."""
-        while self.next and self.next.time <= moment:
-            self.advance()
-        shots = (shot for shot in (self.before, self.next) if shot)
-        best = min(shots, key=lambda shot: abs(shot.time - moment), default=None)
-        reach = 0.95 * self.period  # times are stored to the millisecond
-        return best.image if best and abs(best.time - moment) < reach else None
-
-
-def _in_step(videos: Sequence[Video | None], offset: float) -> Generator[FramePair, None, None]:
-    """The faster video sets the pace, and the other's frames are added where it has none."""
-    heads = [
-        _Playhead(video, shift) if video else None
-        for video, shift in zip(videos, (0, offset), strict=True)
+    return [
+        ImagePair(frames[key].name, *(i[key].path if key in i else None for i in indexes))
+        for key in sorted(frames, key=natural_order)
     ]
-    lead, *others = sorted(filter(None, heads), key=lambda head: round(head.period, 4))
-    other = others[0] if others else None
-
-    def times() -> Iterator[float]:
-        while lead.next or (other and other.next):
-            # A frame of the other's that none of the lead's comes near has a moment of its own.
-            if other and other.next and (not lead.next or other.next.time < lead.next.time):
-                alone = other.next.time
-                if lead.nearest(alone) is None:
-                    yield alone
-                    continue
-                if not lead.next:
-                    other.advance()
-                    continue
-            assert lead.next
-            yield lead.next.time
-
-    def read(numbered: tuple[int, float, list[np.ndarray | None]]) -> FramePair:
-        return _moment(str(numbered[0]), numbered[2], numbered[1], 1 / lead.period)
-
-    frames = (
-        (n, t, [head.nearest(t) if head else None for head in heads]) for n, t in enumerate(times())
-    )
-    yield from _prefetched(map(read, frames))
-    ends = [head.before.time + head.period for head in heads if head and head.before]
-    if other and abs(ends[0] - ends[1]) > other.period:
-        log.warning(
-            "The videos differ in length: visible ends at %.2f s, infrared at %.2f s", *ends
-        )
-
-
-def _prefetched(moments: Iterator[FramePair]) -> Iterator[FramePair]:
-    with closing(
-        prefetch(lambda _: next(moments, None), iter(int, 1), _READ_AHEAD, workers=1)
-    ) as read:
-        yield from iter(lambda: next(read), None)
-
-
-def _live(sources: Sequence[FrameSource]) -> Generator[FramePair, None, None]:
-    changed, start = threading.Condition(), time.monotonic()
-    with ExitStack() as stack:
-        cameras = [
-            None if source is None else stack.enter_context(closing(Camera(source, changed)))
-            for source in sources
-        ]
-        present = list(filter(None, cameras))
-        with changed:
-            changed.wait_for(lambda: all(c.newest or not c.running for c in present), STALE_AFTER)
-        count, latest = 0, -math.inf
-
-        def newest() -> float:
-            return max((c.newest.time for c in present if c.newest), default=-math.inf)
-
-        while True:
-            with changed:
-                while newest() <= latest and any(camera.running for camera in present):
-                    changed.wait(STALE_AFTER)
-                if newest() <= latest:
-                    return
-                latest, shots = newest(), [camera and camera.newest for camera in cameras]
-            fresh = [s.image if s and latest - s.time < STALE_AFTER else None for s in shots]
-            yield _moment(str(count), fresh, latest - start, max(c.rate for c in present))
-            count += 1
-
-
-def _noting_absences(
-    moments: Iterable[FramePair], sources: Sequence[FrameSource]
-) -> Generator[FramePair, None, None]:
-    seen = [source is not None for source in sources]
-    with closing(moments) as opened:  # type: ignore[type-var]
-        for moment in opened:
-            for index, camera in enumerate(CAMERAS):
-                if (camera in moment.cameras) != seen[index]:
-                    seen[index] = not seen[index]
-                    state = "has frames again" if seen[index] else "has no frames; using the other"
-                    log.warning("From %.2f s the %s camera %s", moment.time, camera, state)
-            yield moment

@@ -6,19 +6,35 @@ from typing import Annotated
 
 from typer import Option
 
-from ivyolo.cli.options import Data, Homography, Json
+from ivyolo.cli.image_options import BlackHot, Homography, Palette, ThermalRange, thermal_options
+from ivyolo.cli.options import Data, Json
 
 
 def check_data(
     data: Data,
     out: Annotated[
-        Path | None, Option(help="A new folder for the sheet. [default: one in runs/]")
+        Path | None, Option(help="A new folder for the report. [default: one in runs/]")
     ] = None,
     as_json: Json = False,
+    as_yaml: Annotated[
+        bool, Option("--yaml", help="Print only the description, as a file to save and edit.")
+    ] = False,
+    cameras: Annotated[
+        str | None, Option(help="both, visible or infrared. [default: what the data has]")
+    ] = None,
     homography: Homography = None,
+    thermal_range: ThermalRange = None,
+    black_hot: BlackHot = None,
+    palette: Palette = None,
 ) -> None:
-    """Report what a data set holds and what is wrong with it, and draw some of its pairs."""
-    from ivyolo.data import report as inspection
+    """Report how a data set is read and what is wrong with it, and draw some of its pairs."""
+    from ivyolo.data import report
+    from ivyolo.data.collection import Collection
 
-    report = inspection.check_data(data, out, homography)
-    print(json.dumps(report, indent=1) if as_json else inspection.as_text(report))
+    thermal = thermal_options(thermal_range, black_hot, palette)
+    collection = Collection(data, homography, cameras=cameras, thermal=thermal)
+    if as_yaml:
+        print(collection.to_yaml(), end="")
+        return
+    findings = report.check_data(collection, out)
+    print(json.dumps(findings, indent=1) if as_json else report.as_text(findings))

@@ -1,70 +1,105 @@
 """From the classes that label files spell to positions in one list of names."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-import numpy as np
-
-from ivyolo.data.dataset import Skipped, class_key
+from ivyolo.data.dataset import class_key
 from ivyolo.data.description import Conventions
-from ivyolo.data.formats.annotation import Annotation, Kind, Rows
+from ivyolo.data.folders import read_lines
+from ivyolo.data.formats.annotation import Rows
 from ivyolo.errors import InputError
 
 MOST_CLASSES = 10_000
-_DROPPED, _REGION = -1, -2
+DROPPED, IGNORED = -1, -2  # in place of a position
 
 
 def names_in(files: Iterable[Rows]) -> list[str]:
     """The classes of a data set that does not list them: its numbers, or its names in order."""
-    spelt: dict[str | int, Rows] = {}
+    first_use: dict[str | int, Rows] = {}
     for rows in files:
-        spelt.update(dict.fromkeys(rows.classes, rows))
-    if names := {
-        class_key(n): n for n in sorted((n for n in spelt if isinstance(n, str)), reverse=True)
-    }:
+        for name in set(rows.classes).difference(first_use):
+            first_use[name] = rows
+    spellings = sorted((name for name in first_use if isinstance(name, str)), reverse=True)
+    if names := {class_key(name): name for name in spellings}:
         return [names[key] for key in sorted(names)]
-    last = max(map(int, spelt), default=0)
+    last = max(map(int, first_use), default=0)
     if last >= MOST_CLASSES:
-        rows = spelt[last]
+        rows = first_use[last]
         where = rows.where(rows.places[rows.classes.index(last)])
         raise InputError(f"{where}: class {last} is past the limit of {MOST_CLASSES} classes")
     return [str(number) for number in range(last + 1)]
 
 
-class Classes:
-    def __init__(self, names: Sequence[str], conventions: Conventions, names_from: str) -> None:
-        self.names, self._conventions, self._names_from = list(names), conventions, names_from
-        self._positions = {class_key(name): position for position, name in enumerate(names)}
-        self._known: dict[str | int, int] = {number: number for number in range(len(names))}
+def check_names(names: Sequence[str], subject: object) -> list[str]:
+    """Return a list of classes if each is there once."""
+    seen: set[str] = set()
+    for name in names:
+        if class_key(name) in seen:
+            raise InputError(f"{subject}: names has the class {name} twice")
+        seen.add(class_key(name))
+    if len(names) > MOST_CLASSES:
+        raise InputError(f"{subject}: more than the limit of {MOST_CLASSES} classes")
+    return list(names)
 
-    def position(self, spelt: str | int) -> int | None:
-        """Negative for a class that is dropped or marks a region; None for an unknown one."""
-        if spelt not in self._known and isinstance(spelt, str):
-            rules, key = self._conventions, class_key(spelt)
-            position = self._positions.get(key, self._positions.get(rules.aliases.get(key, key)))
-            if position is None and key in rules.regions:
-                position = _REGION
-            if position is None and (key in rules.dropped or rules.drop_unknown):
-                position = _DROPPED
-            if position is not None:
-                self._known[spelt] = position
-        return self._known.get(spelt)
 
-    def apply(self, rows: Rows, skipped: list[Skipped]) -> tuple[Annotation, np.ndarray]:
-        """A file's annotation and its labels. What is left out is added to ``skipped``."""
-        positions = list(map(self.position, rows.classes))
-        if None in positions:
-            row = positions.index(None)
+def read_class_list(path: Path) -> list[str]:
+    """A file such as ``classes.txt``, with a class on each line."""
+    lines = read_lines(path)
+    for number, line in lines:
+        if line.startswith("# "):
             raise InputError(
-                f"{rows.where(rows.places[row])}: class {rows.classes[row]} is not among the"
-                f" {len(self.names)} names in {self._names_from} ({', '.join(self.names[:20])})"
+                f"{path}, line {number}: could be a comment or a class, and the numbers of the"
+                " classes depend on it. Remove the line, or list the classes as `names` in YAML"
             )
-        table = np.array(rows.values, dtype=np.float64).reshape(-1, 11)
-        labels = np.array(positions, dtype=np.int64)
-        skipped += [Skipped("label with no box", rows.where(place)) for place in rows.boxless]
-        if _DROPPED in positions or _REGION in positions:
-            for row in np.flatnonzero(labels == _DROPPED).tolist():
-                detail = f"{rows.where(rows.places[row])}: {rows.classes[row]}"
-                skipped.append(Skipped("label of an unused class", detail))
-            table[labels == _REGION, 8] = Kind.REGION
-            table, labels = table[labels != _DROPPED], labels[labels != _DROPPED].clip(0)
-        return Annotation(table, rows.relative, rows.rotated, rows.size, rows.image_id), labels
+    return check_names([line for _, line in lines], path)
+
+
+class Classes:
+    """The classes that are learned and scored: the listed ones, less those merged or left out."""
+
+    def __init__(self, listed: Sequence[str], conventions: Conventions, names_from: str) -> None:
+        self._listed, self._names_from = listed, names_from
+        self._drop_unknown = conventions.drop_unknown
+        self._aliases = {class_key(name): other for name, other in conventions.aliases.items()}
+        self._positions = dict.fromkeys(map(class_key, conventions.drop), DROPPED)
+        self._positions |= dict.fromkeys(map(class_key, conventions.ignore), IGNORED)
+        self.names: list[str] = []
+        for name in map(self._merged, listed):
+            if self._positions.setdefault(class_key(name), len(self.names)) == len(self.names):
+                self.names.append(name)
+        if not self.names:
+            raise InputError(f"{names_from}: every class is ignored or dropped")
+        self._by_spelling: dict[str | int, int] = {
+            number: self._positions[class_key(self._merged(name))]
+            for number, name in enumerate(listed)
+        }
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Each merged class and the one that it became, as ``class_key``s."""
+        return {key: class_key(name) for key, name in self._aliases.items()}
+
+    def _merged(self, name: str) -> str:
+        return self._aliases.get(class_key(name), name)
+
+    def position(self, spelling: str | int) -> int | None:
+        """A position in ``names``, DROPPED or IGNORED; None for a class that is unknown."""
+        position = self._by_spelling.get(spelling)
+        if position is None and isinstance(spelling, str):
+            position = self._positions.get(class_key(self._merged(spelling)))
+        if position is None and self._drop_unknown:
+            position = DROPPED
+        if position is not None:
+            self._by_spelling[spelling] = position
+        return position
+
+    def positions(self, rows: Rows) -> list[int]:
+        """The ``position`` of each of a file's labels. An unknown class is an error."""
+        for spelling in rows.classes:
+            if spelling not in self._by_spelling and self.position(spelling) is None:
+                place = rows.places[rows.classes.index(spelling)]
+                raise InputError(
+                    f"{rows.where(place)}: class {spelling} is not among the {len(self._listed)}"
+                    f" names in {self._names_from} ({', '.join(self._listed[:20])})"
+                )
+        return [self._by_spelling[spelling] for spelling in rows.classes]

@@ -1,52 +1,73 @@
-"""Where a data set's files are and what its labels mean, before any of them is read."""
+"""A data set's description: where its files are, and what its labels mean.
 
-from collections.abc import Mapping, Sequence
+Every data set resolves to one of these before any label is read. It has a YAML form, which
+``describing`` reads and ``yaml_writer`` writes.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from ivyolo.data.dataset import Margin
+from ivyolo.data.pairing import NO_MARKERS, Marker
+from ivyolo.model.input_settings import Homography
 
 UNSPLIT = "all"
 
 
 @dataclass(frozen=True)
 class SplitSource:
-    """Some of a split's frames."""
+    """A folder of images for each camera, and their labels. A split has one or more of these."""
 
-    visible: Path
-    infrared: Path
-    labels: Path  # a folder, or a COCO file
-    labelled_camera: str | None = None
-    # Where given, only these frames count: the list's path, and each line's number and text.
-    selection: tuple[Path, Sequence[tuple[int, str]]] | None = None
+    visible: Path | None
+    infrared: Path | None
+    labels: Path | None = None  # a folder with a file for each image, or one file for all
+    labels_from: str | None = None  # the camera that the labels were drawn on, if it is known
+    frames: Path | str | None = None  # only the frames that this file lists, or this pattern fits
+
+    @property
+    def images(self) -> Path:
+        """Its first folder of images."""
+        folder = self.visible or self.infrared
+        assert folder is not None
+        return folder
+
+
+Splits = Mapping[str, Sequence[SplitSource]]  # by train, val and test, or else UNSPLIT alone
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """What is peculiar to a data set, wherever its folders are. Class names are `class_key`s."""
+    """What is peculiar to a data set, wherever its folders are."""
 
-    names: Sequence[str] | None = None
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    regions: frozenset[str] = frozenset()  # classes that mark ignore regions of the first class
-    dropped: frozenset[str] = frozenset()
-    drop_unknown: bool = False
-    # Where both cameras' files share a folder, or are named apart: each one's ending of the stem,
-    # or the folder that it is in at any depth.
-    endings: tuple[str, str] = ("", "")
-    folders: tuple[str, str] = ("", "")
-    sequences: Mapping[str, str] = field(default_factory=dict)  # how a split's names begin
+    names: Sequence[str] | None = None  # in the order of the numbers in YOLO labels
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a class, and the one it merges into
+    ignore: Sequence[str] = ("DontCare",)  # classes that mark ignore regions
+    drop: Sequence[str] = ()  # classes whose labels are left out
+    drop_unknown: bool = False  # whether a class that is not in `names` is left out, or an error
     label_format: str | None = None
-    margin: Margin | None = None
     rotated: bool | None = None
-    every_frame_labelled: bool = True  # then a frame without a label file has no objects
+    skip_unlabelled: bool = False  # whether a frame with no label file is left out, or is empty
+    stated_size: str | None = None  # "scale" or "ignore", for labels that state another image size
+    markers: tuple[Marker, Marker] = NO_MARKERS
+    margin: Margin | None = None
+    registered: bool = True  # False if the cameras are known to need a homography
 
 
 @dataclass(frozen=True)
 class Description:
+    """All that is needed to open a data set."""
+
     title: str
-    splits: Mapping[str, Sequence[SplitSource]]  # by train, val and test, or else UNSPLIT alone
+    root: Path
+    splits: Splits
     conventions: Conventions = Conventions()
-    homography: np.ndarray | None = None
-    names_from: str = "the data set"
+    cameras: str = "both"
+    homography: Homography | None = None
+    names_from: str = "the data set"  # for messages
+    unused: Sequence[str] = ()  # folders and settings that were seen and not used, each with why
+
+    def sources(self) -> Iterator[SplitSource]:
+        """Those of all the splits."""
+        for sources in self.splits.values():
+            yield from sources

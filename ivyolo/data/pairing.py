@@ -1,38 +1,74 @@
 """Matching files by name, and never by position."""
 
+import fnmatch
+import functools
+import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from ivyolo.data.dataset import Skipped
-from ivyolo.data.folders import files_below, natural_order
+from ivyolo.data.folders import (
+    CAMERA_OF_WORD,
+    LABEL_WORDS,
+    files_below,
+    natural_order,
+    read_frame_list,
+    split_of_folder,
+)
 from ivyolo.errors import InputError
 from ivyolo.imaging.images import SUFFIXES
 
-# A stem may end in its camera's name.
-ENDINGS = (
-    ("_rgb", "_visible", "_vis", "_co"),
-    ("_ir", "_infrared", "_thermal", "_lwir", "_previewdata"),
+CAMERAS = ("visible", "infrared")
+
+# A frame's name is its file's, less one of these endings after an underscore.
+_ENDINGS = dict.fromkeys(("rgb", "visible", "vis", "co"), "visible") | dict.fromkeys(
+    ("ir", "infrared", "thermal", "lwir", "tir", "previewdata"), "infrared"
 )
+_WORD = "|".join(sorted(CAMERA_OF_WORD | _ENDINGS, key=len, reverse=True))
+_CAMERA_MARK = re.compile(rf"^({_WORD})(?:[-_. ]|(?=\d))|(?:[-_. ]|(?<=\d))({_WORD})$")
+_ROBOFLOW_HASH = re.compile(r"(_[a-z]{3,4})?\.rf\.\w+$")
+_DJI = re.compile(r"dji_(?:(?P<time>\d{14})_)?(?P<number>\d{4})(?:_(?P<lens>[vwzt]))?(?![a-z\d])")
+_DJI_SECONDS_APART = 2
+_REFERENCE_SUFFIXES = SUFFIXES | {".txt", ".xml", ".json"}
 
 
-class Named(NamedTuple):
+class ImagePair(NamedTuple):
+    """A frame's name and the paths of its images, one of which may be missing."""
+
+    name: str
+    visible: str | None
+    infrared: str | None
+
+    @property
+    def path(self) -> str:
+        """Its first image's path, for messages."""
+        return self.visible or self.infrared or self.name
+
+
+@dataclass(frozen=True)
+class Marker:
+    """What sets one camera's files apart: how their stems end, or the folder that they lie in."""
+
+    ending: str = ""
+    subfolder: str = ""
+
+
+NO_MARKERS = (Marker(), Marker())
+
+
+class _File(NamedTuple):
     name: str
     path: str
 
 
-class ImagePair(NamedTuple):
-    name: str
-    visible: str
-    infrared: str
-
-
 def without_ending(name: str) -> str:
-    lower = name.lower()
-    if lower.endswith(ENDINGS[0]) or lower.endswith(ENDINGS[1]):
-        return name.rpartition("_")[0]
-    return name
+    """``a_rgb`` becomes ``a``."""
+    start, underscore, ending = name.rpartition("_")
+    return start if underscore and ending.lower() in _ENDINGS else name
 
 
 def key_of(name: str) -> str:
@@ -41,52 +77,219 @@ def key_of(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
-def index(files: Iterable[tuple[str, str]]) -> dict[str, Named]:
-    found: dict[str, Named] = {}
-    for path, name in files:
-        other = found.setdefault(key_of(name), Named(without_ending(name), path))
-        if other.path != path:
-            raise InputError(
-                f"{other.path} and {path}: two files for one frame; remove one of them"
-            )
-    return found
+def loose_key(name: str) -> str:
+    """A key without Roboflow's hash, DJI's time and lens, or a camera's name at either end."""
+    folder, _, stem = name.lower().rpartition("/")
+    stem = _DJI.sub(r"dji_\g<number>", _ROBOFLOW_HASH.sub("", stem))
+    return key_of(f"{folder}/{_CAMERA_MARK.sub('', stem)}".lstrip("/"))
 
 
-def index_images(
-    folder: Path, ending: str | tuple[str, ...] = "", inside: str = ""
-) -> dict[str, Named]:
-    """The images whose stem has ``ending``, and that lie directly in a folder called ``inside``."""
-    files = []
+def camera_of(name: str, markers: Sequence[Marker] = NO_MARKERS) -> str | None:
+    """The camera that a file's name, or the name of the folder that it lies in, stands for."""
+    folder, _, stem = name.lower().rpartition("/")
+    folder = folder.rpartition("/")[2]
+    for camera, marker in zip(CAMERAS, markers, strict=True):
+        by_ending = marker.ending and stem.endswith(marker.ending.lower())
+        if by_ending or (folder and folder == marker.subfolder.lower()):
+            return camera
+    if folder in CAMERA_OF_WORD:
+        return CAMERA_OF_WORD[folder]
+    if (dji := _DJI.search(stem)) and dji["lens"]:
+        return "infrared" if dji["lens"] == "t" else "visible"
+    marks = _CAMERA_MARK.findall(_ROBOFLOW_HASH.sub("", stem))
+    word = "".join(marks[-1]) if marks else ""
+    return CAMERA_OF_WORD.get(word) or _ENDINGS.get(word)
+
+
+def _without_folder(name: str, folders: Iterable[str]) -> str:
+    """``a/lwir/1`` becomes ``a/1``, if the file lies directly in one of ``folders``."""
+    parts = name.split("/")
+    if len(parts) > 1 and parts[-2].lower() in folders:
+        del parts[-2]
+    return "/".join(parts)
+
+
+def without_suffix(reference: str) -> str:
+    """A file name less the suffix of an image or a label file."""
+    stem, dot, suffix = reference.rpartition(".")
+    return stem if (dot + suffix).lower() in _REFERENCE_SUFFIXES else reference
+
+
+def holds_both_cameras(folder: Path) -> bool:
+    """Whether the names below one folder show a frame that has an image from each camera."""
+    cameras: dict[str, str] = {}
+    for _, name in files_below(folder, SUFFIXES):
+        camera = camera_of(name)
+        key = camera and loose_key(_without_folder(name, CAMERA_OF_WORD))
+        if camera and key and cameras.setdefault(key, camera) != camera:
+            return True
+    return False
+
+
+def _index(folder: Path, camera: str, marker: Marker, shared: bool) -> dict[str, _File]:
+    """One camera's images by key. In a ``shared`` folder the names must tell whose they are."""
+    files: dict[str, _File] = {}
     for path, name in files_below(folder, SUFFIXES):
-        if inside:
-            *above, stem = name.split("/")
-            if not above or above.pop().lower() != inside:
+        if marker.subfolder:
+            shorter = _without_folder(name, [marker.subfolder.lower()])
+            if shorter == name:
                 continue
-            name = "/".join((*above, stem))
-        if name.lower().endswith(ending):
-            files.append((path, name))
-    return index(files)
+            name = shorter
+        elif shared and not marker.ending:
+            if camera_of(name) != camera:
+                continue
+            name = _without_folder(name, CAMERA_OF_WORD)
+        if marker.ending:
+            if not name.lower().endswith(marker.ending.lower()):
+                continue
+            name = name[: -len(marker.ending)]
+        other = files.setdefault(key_of(name), _File(without_ending(name), path))
+        if other.path != path:
+            raise InputError(f"{other.path} and {path}: two files for one frame; remove one")
+    return files
+
+
+def _seconds(name: str) -> float:
+    """The time in a DJI file's name, or 0."""
+    dji = _DJI.search(name.lower())
+    try:
+        return datetime.strptime(f"{dji and dji['time']}Z", "%Y%m%d%H%M%S%z").timestamp()
+    except ValueError:
+        return 0
+
+
+def _loose_partners(visible: Mapping[str, _File], infrared: Mapping[str, _File]) -> dict[str, str]:
+    """For files whose keys differ: each visible key's infrared key."""
+    groups = defaultdict(list)
+    for key in infrared.keys() - visible.keys():
+        groups[loose_key(infrared[key].name)].append((key, _seconds(infrared[key].name)))
+    if not groups:
+        return {}
+
+    def ambiguous(file: _File, first: _File, second: _File) -> InputError:
+        return InputError(
+            f"{file.path}: its partner could be {first.path} or {second.path}. Remove one, or"
+            " choose in a YAML file with `rgb_ending:` or `ir_ending:`"
+        )
+
+    owners: dict[str, str] = {}
+    for key in sorted(visible.keys() - infrared.keys()):
+        time = _seconds(visible[key].name)
+        group = groups.get(loose_key(visible[key].name), [])
+        close = sorted(other for other, when in group if abs(when - time) <= _DJI_SECONDS_APART)
+        if len(close) > 1:
+            raise ambiguous(visible[key], infrared[close[0]], infrared[close[1]])
+        if close and owners.setdefault(close[0], key) != key:
+            raise ambiguous(infrared[close[0]], visible[owners[close[0]]], visible[key])
+    return {key: partner for partner, key in owners.items()}
+
+
+def pair_folders(
+    visible: Path | None, infrared: Path | None, markers: Sequence[Marker] = NO_MARKERS
+) -> list[ImagePair]:
+    """Every frame that either folder holds, in natural order. They may be one folder."""
+    shared = visible == infrared
+    visible_files = _index(visible, "visible", markers[0], shared) if visible else {}
+    infrared_files = _index(infrared, "infrared", markers[1], shared) if infrared else {}
+    if visible_files:
+        for key, partner in _loose_partners(visible_files, infrared_files).items():
+            infrared_files[key] = infrared_files.pop(partner)
+    pairs = []
+    for key in sorted(visible_files | infrared_files, key=natural_order):
+        first, second = visible_files.get(key), infrared_files.get(key)
+        name = (first or infrared_files[key]).name
+        pairs.append(ImagePair(name, first and first.path, second and second.path))
+    return pairs
 
 
 def resolve(reference: str, known: Mapping[str, object]) -> str | None:
-    """The key of the frame that a list or a label file means, by the longest tail of its path."""
-    stem, dot, suffix = reference.rpartition(".")
-    if (dot + suffix).lower() in SUFFIXES | {".txt", ".xml"}:
-        reference = stem
-    parts = reference.split("/")
+    """The key of the frame that a path means, by the longest tail of it that is ``known``."""
+    parts = without_suffix(reference).split("/")
     tails = ("/".join(parts[start:]) for start in range(len(parts)))
     return next((key for tail in tails if (key := key_of(tail)) in known), None)
 
 
-def match(
-    visible: Mapping[str, Named], infrared: Mapping[str, Named], keys: Iterable[str]
-) -> tuple[dict[str, ImagePair], list[Skipped]]:
-    """Of the frames ``keys``, those that both cameras have, in natural order, and the others."""
-    pairs, skipped = {}, []
-    for key in sorted(keys, key=natural_order):
-        if key in visible and key in infrared:
-            pairs[key] = ImagePair(*visible[key], infrared[key].path)
-        else:
-            missing, lone = ("infrared", visible) if key in visible else ("visible", infrared)
-            skipped.append(Skipped(f"no {missing} partner", lone[key].path))
-    return pairs, skipped
+class FrameFinder:
+    """Finds the frames that label files, lists and patterns refer to, as positions in ``pairs``."""
+
+    def __init__(self, pairs: Sequence[ImagePair], markers: Sequence[Marker] = NO_MARKERS) -> None:
+        self._pairs = pairs
+        self._by_key = {key_of(pair.name): position for position, pair in enumerate(pairs)}
+        subfolders = [marker.subfolder.lower() for marker in markers]
+        self._unnamed_folders = {*CAMERA_OF_WORD, *LABEL_WORDS, *subfolders}
+
+    @functools.cached_property
+    def _by_other_name(self) -> dict[str, int | None]:
+        """Frames by their files' own names, with their folders or without. None marks a tie."""
+        positions: dict[str, int | None] = {}
+        for position, pair in enumerate(self._pairs):
+            folder = pair.name[: pair.name.rfind("/") + 1]
+            for path in filter(None, (pair.visible, pair.infrared)):
+                stem = without_suffix(path.rpartition("/")[2])
+                unmarked = _CAMERA_MARK.sub("", _ROBOFLOW_HASH.sub("", stem.lower()))
+                for key in (key_of(folder + stem), key_of(folder + unmarked), f"/{key_of(stem)}"):
+                    if positions.setdefault(key, position) != position:
+                        positions[key] = None
+        return positions
+
+    def find(self, reference: str) -> int | None:
+        """The frame that a name or a path means."""
+        if "/" not in reference:
+            key = key_of(without_suffix(reference))
+            if key in self._by_key:
+                return self._by_key[key]
+            return self._by_other_name.get(key, self._by_other_name.get(f"/{key}"))
+        shorter = _without_folder(reference, self._unnamed_folders)
+        position = self._look_up(reference, shorter, self._by_key)
+        if position is None:
+            position = self._look_up(reference, shorter, self._by_other_name)
+        if position is not None and _in_other_split(reference, self._pairs[position].path):
+            return None
+        return position
+
+    @staticmethod
+    def _look_up(reference: str, shorter: str, known: Mapping[str, int | None]) -> int | None:
+        keys = [key for name in {reference, shorter} if (key := resolve(name, known))]
+        return known[max(keys, key=len)] if keys else None
+
+    def listed_in(self, path: Path) -> tuple[list[int], list[str]]:
+        """The frames that a text file lists, and the lines that name no frame."""
+        positions, unknown = set(), []
+        for number, line in read_frame_list(path):
+            position = self.find(line)
+            if position is None and line.startswith("#"):
+                continue  # a comment
+            if position is None:
+                position = self.find(line.split()[0])  # more columns may follow the name
+            if position is None:
+                unknown.append(f"{path}, line {number}: {line}")
+            else:
+                positions.add(position)
+        return sorted(positions), unknown
+
+    def matching(self, pattern: str) -> list[int]:
+        """The frames whose name, or a folder that begins their name, fits a glob pattern."""
+        pattern = without_suffix(pattern).rstrip("/")
+        regex = f"{fnmatch.translate(pattern)}|{fnmatch.translate(f'{pattern}/*')}"
+        matches = re.compile(regex, re.IGNORECASE).match
+        return [position for position, pair in enumerate(self._pairs) if matches(pair.name)]
+
+
+def _in_other_split(reference: str, image: str) -> bool:
+    """``val/1`` does not mean ``train/1.png``, though splits often reuse their file names."""
+
+    def split_of(path: str) -> str | None:
+        folders = path.split("/")[-4:-1]
+        return next(filter(None, map(split_of_folder, reversed(folders))), None)
+
+    meant, actual = split_of(reference), split_of(image)
+    return bool(meant and actual and meant != actual)
+
+
+ENDINGS = tuple(tuple(f"_{e}" for e, own in _ENDINGS.items() if own == c) for c in CAMERAS)
+
+
+def index_images(folder: Path, endings: str | tuple[str, ...]) -> dict[str, _File]:
+    """One camera's images by key. With ``endings``, the folder is shared."""
+    camera = CAMERAS[endings == ENDINGS[1]]
+    return _index(folder, camera, Marker(), shared=bool(endings))

@@ -1,1 +1,1 @@
-"""Parsing label files. Finding them is the job of :mod:`ivyolo.data.layouts`."""
+"""Reading label files, and reading and writing result files."""

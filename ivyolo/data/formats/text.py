@@ -1,13 +1,14 @@
-"""The text formats: YOLO, DOTA, KAIST and VEDAI."""
+"""The text formats, with a file for each image: YOLO, DOTA, KAIST and VEDAI."""
 
 from collections.abc import Callable
 
 from ivyolo._support.files import read_text
 from ivyolo._support.rows import is_number, numbers, rows_of
-from ivyolo.data.formats.annotation import Kind, Rows
+from ivyolo.data.formats.annotation import Kind, Rows, bounds_of
 from ivyolo.errors import InputError
 
 _DOTA_HEADERS = ("imagesource", "gsd")
+_LARGEST_FRACTION = 2  # a box may overhang its image, but a side longer than this is in pixels
 
 
 def _wrong_length(rows: Rows, line: int, fields: list[str], expected: str) -> InputError:
@@ -21,26 +22,29 @@ def _class_number(rows: Rows, line: int, value: float) -> int:
 
 
 def _yolo(rows: Rows, line: int, fields: list[str]) -> None:
-    if len(fields) != 5 and len(fields) != 9:
-        raise _wrong_length(rows, line, fields, "a class, then cx cy w h or four corners")
+    if len(fields) < 5 or len(fields) % 2 == 0:
+        raise _wrong_length(rows, line, fields, "a class, then cx cy w h or a polygon's points")
     first, *values = numbers(fields, rows.path, line)
     label = _class_number(rows, line, first)
-    if max(values) > 2 or min(values) < -1:  # a box may overhang its image
+    rows.relative = True
+    if len(values) == 4:
+        x, y, width, height = values
+        rows.add_upright(
+            line, label, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        )
+    else:
+        left, top, right, bottom = bounds_of(values)
+        width, height = right - left, bottom - top
+        rows.add_polygon(line, label, values)
+    if width > _LARGEST_FRACTION or height > _LARGEST_FRACTION:
         raise InputError(
             f"{rows.where(line)}: {max(values, key=abs):g} is no fraction of the image's size;"
             " YOLO coordinates run from 0 to 1"
         )
-    rows.relative = True
-    if len(values) == 8:
-        rows.add_corners(line, label, values)
-        return
-    x, y, w, h = values
-    if not (-0.1 <= x <= 1.1 and -0.1 <= y <= 1.1):
-        raise InputError(f"{rows.where(line)}: the centre ({x:g}, {y:g}) is outside 0 to 1")
-    if w == 0 or h == 0:
-        rows.boxless.append(line)
-    else:
-        rows.add_upright(line, label, (x - w / 2, y - h / 2, x + w / 2, y + h / 2))
+
+
+def _yolo_pose(rows: Rows, line: int, fields: list[str]) -> None:
+    _yolo(rows, line, fields[:5])  # key points follow the box
 
 
 def _dota(rows: Rows, line: int, fields: list[str]) -> None:
@@ -49,8 +53,10 @@ def _dota(rows: Rows, line: int, fields: list[str]) -> None:
     if len(fields) < 9:
         raise _wrong_length(rows, line, fields, "four corners, a class and a difficulty")
     difficulty = float(fields.pop()) if len(fields) > 9 and is_number(fields[-1]) else 0
+    if len(fields) > 10 and is_number(fields[8]) and is_number(fields[9]):
+        raise InputError(f"{rows.where(line)}: more than the four corners of a DOTA row")
     kind = Kind.DIFFICULT if difficulty else Kind.OBJECT
-    rows.add_corners(line, " ".join(fields[8:]), numbers(fields[:8], rows.path, line), kind)
+    rows.add_corners(line, " ".join(fields[8:]), rows.numbers(line, fields[:8]), kind)
 
 
 def _kaist(rows: Rows, line: int, fields: list[str]) -> None:
@@ -58,15 +64,16 @@ def _kaist(rows: Rows, line: int, fields: list[str]) -> None:
         return
     if len(fields) != 12:
         raise _wrong_length(rows, line, fields, "a class, x y w h, and seven more numbers")
-    x, y, w, h, occlusion, *_, ignore, _angle = numbers(fields[1:], rows.path, line)
+    x, y, w, h, occlusion, *_visible_part, ignore, degrees = rows.numbers(line, fields[1:])
     kind = Kind.REGION if ignore else Kind.OBJECT
-    rows.add_upright(line, fields[0], (x, y, x + w, y + h), kind, occlusion)
+    edges = x, y, x + w, y + h
+    rows.add_upright(line, fields[0], edges, kind, degrees=degrees, occlusion=occlusion)
 
 
 def _vedai(rows: Rows, line: int, fields: list[str]) -> None:
     if len(fields) != 5 and len(fields) != 14:
         raise _wrong_length(rows, line, fields, "cx cy angle, a class, two flags, four x, four y")
-    values = numbers(fields, rows.path, line)
+    values = rows.numbers(line, fields)
     if len(values) == 5:
         rows.boxless.append(line)
         return
@@ -76,6 +83,7 @@ def _vedai(rows: Rows, line: int, fields: list[str]) -> None:
 
 PARSERS: dict[str, Callable[[Rows, int, list[str]], None]] = {
     "yolo": _yolo,
+    "yolo-pose": _yolo_pose,
     "dota": _dota,
     "kaist": _kaist,
     "vedai": _vedai,
@@ -87,14 +95,15 @@ def _recognise(first_row: list[str]) -> str:
         return "kaist"
     if first_row[0].lower().startswith(_DOTA_HEADERS):
         return "dota"
-    named = len(first_row) >= 9 and first_row[8][0].isalpha() and not is_number(first_row[8])
-    return "dota" if named and first_row[8].lower() not in ("nan", "inf") else "yolo"
+    if len(first_row) < 9 or is_number(first_row[8]) or first_row[8].lower() in ("nan", "inf"):
+        return "yolo"
+    return "dota"
 
 
 def read(path: str, label_format: str | None) -> Rows:
     """Without ``label_format``, the first row tells YOLO, DOTA and KAIST apart."""
-    rows = Rows(path)
+    rows = Rows(path, label_format)
     for line, fields in rows_of(read_text(path)):
-        label_format = label_format or _recognise(fields)
-        PARSERS[label_format](rows, line, fields)
+        rows.format = rows.format or _recognise(fields)
+        PARSERS[rows.format](rows, line, fields)
     return rows

@@ -1,0 +1,342 @@
+"""From a folder or a YAML file to a description. What the file leaves out is looked for."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ivyolo.data import layouts, user_splits
+from ivyolo.data.classes import read_class_list
+from ivyolo.data.dataset import Margin, class_key
+from ivyolo.data.description import UNSPLIT, Conventions, Description, SplitSource
+from ivyolo.data.folders import SPLITS, find, one_of, read_frame_list
+from ivyolo.data.formats.labels import PER_IMAGE, WHOLE_SET
+from ivyolo.data.image_folders import (
+    camera_of_folder,
+    find_image_folders,
+    infrared_beside,
+    is_hit_uav,
+    lone_source,
+)
+from ivyolo.data.label_places import LabelSearch
+from ivyolo.data.pairing import CAMERAS, Marker
+from ivyolo.data.yaml_file import YamlFile
+from ivyolo.errors import InputError
+from ivyolo.imaging.registration import as_homography
+from ivyolo.model.config import CAMERA_CHOICES
+from ivyolo.model.input_settings import Homography
+
+_STATED = "YAML file"  # the title of a data set whose folders are stated
+
+
+def describe(path: Path, cameras: str | None = None, find_labels: bool = True) -> Description:
+    """Describe the data set in a folder or a YAML file. ``cameras`` overrides the file's.
+
+    Without ``find_labels``, only the folders of images are of use.
+    """
+    if cameras not in (None, *CAMERA_CHOICES):
+        raise InputError(f"cameras must be one of {', '.join(CAMERA_CHOICES)}, not {cameras!r}")
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    path = Path(os.path.abspath(path))  # noqa: PTH100 (links stay as they are named)
+    file, other_files = (YamlFile.read(path), []) if path.is_file() else YamlFile.in_folder(path)
+    return _Describer(file, cameras, find_labels).describe(other_files)
+
+
+class _Describer:
+    def __init__(self, file: YamlFile, cameras: str | None, find_labels: bool) -> None:
+        self.file, self.find_labels = file, find_labels
+        self.unused = [f"{file.path}: the key {key} is unknown" for key in file.unknown_keys()]
+        self.root = self._root()
+        self.stated_cameras = file.choice("cameras", CAMERA_CHOICES)
+        self.cameras = cameras or self.stated_cameras
+        self.labels_from = file.choice("labels_from", CAMERAS)
+        self.label_format = file.choice("format", [*PER_IMAGE, *WHOLE_SET])
+        if "kpt_shape" in file and self.label_format in (None, "yolo"):
+            self.label_format = "yolo-pose"
+
+    def describe(self, other_files: list[Path]) -> Description:
+        description = self._places()
+        if self.find_labels:
+            description = self._with_labels(description)
+        homography = self._homography() if self.find_labels else None
+        for path in other_files:
+            if path.name != Path(str(self.file.values.get("homography"))).name:
+                self.unused.append(f"{path}: a YAML file that was not named")
+        conventions, names_from = self._conventions(description)
+        return replace(
+            description,
+            title=self.file.text("layout") or description.title,
+            conventions=conventions,
+            cameras=self._cameras(description),
+            homography=homography,
+            names_from=names_from,
+            unused=self.unused,
+        )
+
+    def _root(self) -> Path:
+        folder = self.file.path.parent
+        stated = Path(self.file.text("path").replace("\\", "/")).expanduser()
+        for place in (folder / stated, stated):
+            if place.is_dir():
+                return Path(os.path.abspath(place))  # noqa: PTH100
+        # A path from the machine on which the file was written is no reason to fail.
+        self.unused.append(f"{self.file.path}: path {stated} does not exist, so it is {folder}")
+        return folder
+
+    def _places(self) -> Description:
+        """The splits with their folders, and the conventions of a public data set."""
+        stated = {split: sources for split in SPLITS if (sources := self._stated_sources(split))}
+        if not stated and (sources := self._stated_sources(UNSPLIT)):
+            stated = {UNSPLIT: sources}
+        description = Description(_STATED, self.root, stated) if stated else self._recognise()
+        if all(s.visible is None and is_hit_uav(s.images) for s in description.sources()):
+            return replace(description, title="HIT-UAV", conventions=layouts.HIT_UAV)
+        return description
+
+    def _with_labels(self, description: Description) -> Description:
+        """Look for the labels and the splits that are not known yet."""
+        search = LabelSearch(
+            root=self.root,
+            labels_from=self.labels_from,
+            label_format=self.label_format,
+            folder_wins=any(split in self.file for split in SPLITS),
+        )
+        splits = user_splits.complete(search, description.splits)
+        if description.title != _STATED:
+            splits = user_splits.with_listed_validation(self.root, splits)
+        return replace(description, splits=splits)
+
+    def _recognise(self) -> Description:
+        """For a file that names no images. It may still name labels and frames."""
+        labels = self._path("labels", self.file.text("labels"))
+        description = layouts.describe_public(self.root, self.labels_from, labels)
+        if description is None:
+            splits, unused = find_image_folders(self.root, self._lone_camera)
+            self.unused += [f"{folder}: a folder of images in no split" for folder in unused]
+            description = Description("folders", self.root, splits)
+        splits = dict(description.splits)
+        for split in (UNSPLIT, *SPLITS):
+            prefix = "" if split == UNSPLIT else f"{split}_"
+            says_more = any(prefix + key in self.file for key in ("labels", "frames"))
+            base = description.splits.get(split)
+            if says_more and not base and split != UNSPLIT:
+                base = description.splits.get(UNSPLIT) or description.splits.get("train")
+                splits.pop(UNSPLIT, None)
+            if base:
+                splits[split] = [self._with_stated_labels(source, split) for source in base]
+        return replace(description, splits=splits)
+
+    def _with_stated_labels(self, source: SplitSource, split: str) -> SplitSource:
+        labels_key, frames_key = self._key(split, "labels"), self._key(split, "frames")
+        labels = self._path(labels_key, self.file.text(labels_key))
+        labels_from = self.file.choice(self._key(split, "labels_from"), CAMERAS)
+        return replace(
+            source,
+            labels=labels or source.labels,
+            labels_from=labels_from or source.labels_from,
+            frames=self._frames(frames_key, self.file.text(frames_key)) or source.frames,
+        )
+
+    @property
+    def _lone_camera(self) -> str | None:
+        """Whose the images are, if there is one folder and its name does not say."""
+        return self.stated_cameras or self.cameras
+
+    def _key(self, split: str, place: str) -> str:
+        """A split's own key for a place, or else the key for all splits."""
+        return f"{split}_{place}" if f"{split}_{place}" in self.file else place
+
+    def _path(self, key: str, text: str) -> Path | None:
+        return self.file.existing(self.root, key, text) if text else None
+
+    def _frames(self, key: str, text: str) -> Path | str | None:
+        return self._path(key, text) if text.lower().endswith(".txt") else text or None
+
+    def _stated_sources(self, split: str) -> list[SplitSource]:
+        """The sources of a split whose images the file names."""
+        keys = {p: self._key(split, p) for p in ("rgb", "ir", "labels", "labels_from", "frames")}
+        if split in self.file and keys["rgb"] == "rgb":
+            # YOLO's key: images, or a list that chooses among the images given for all splits.
+            lists_frames = "rgb" in self.file or "ir" in self.file
+            is_list = all(text.lower().endswith(".txt") for text in self.file.texts(split))
+            keys["frames" if lists_frames and is_list else "rgb"] = split
+        mentioned = split == UNSPLIT or any(key.startswith(split) for key in keys.values())
+        if not mentioned or not (keys["rgb"] in self.file or keys["ir"] in self.file):
+            return []
+
+        columns = {place: self.file.texts(key) or [""] for place, key in keys.items()}
+        count = max(map(len, columns.values()))
+        if any(len(column) not in (1, count) for column in columns.values()):
+            raise InputError(f"{self.file.path}: the lists of {split} folders differ in length")
+        rows = [{p: texts[n % len(texts)] for p, texts in columns.items()} for n in range(count)]
+        try:
+            return [self._stated_source(keys, row) for row in rows]
+        except InputError as error:
+            if split != "test" or not any(key.startswith("val") for key in self.file.values):
+                raise
+            self.unused.append(f"the test split: {error}")  # often left over from a template
+            return []
+
+    def _stated_source(self, keys: dict[str, str], texts: dict[str, str]) -> SplitSource:
+        frames = self._frames(keys["frames"], texts["frames"])
+        folders = {place: self._path(keys[place], texts[place]) for place in ("ir", "rgb")}
+        for place, path in folders.items():
+            if path and path.is_file():
+                frames, folders[place] = path, self._folder_of_list(path)
+        visible, infrared = folders["rgb"], folders["ir"]
+        if visible and infrared:
+            named = camera_of_folder(self.root, visible), camera_of_folder(self.root, infrared)
+            if named == ("infrared", "visible") and keys["rgb"] in SPLITS:
+                raise InputError(
+                    f"{self.file.path}: {keys['rgb']} is for the visible images, but names"
+                    f" {visible}. Say which is which with `{keys['rgb']}_rgb:` and `{keys['ir']}:`"
+                )
+        elif visible and not (self.stated_cameras == "visible" and keys["rgb"] not in SPLITS):
+            is_infrared = camera_of_folder(self.root, visible) == "infrared"
+            infrared = None if is_infrared else infrared_beside(visible)
+            if infrared is None and keys["rgb"] in SPLITS:
+                lone = lone_source(self.root, visible, self._lone_camera)
+                visible, infrared = lone.visible, lone.infrared
+        return SplitSource(
+            visible=visible,
+            infrared=infrared,
+            labels=self._path(keys["labels"], texts["labels"]),
+            labels_from=self.file.choice(keys["labels_from"], CAMERAS, texts["labels_from"]),
+            frames=frames,
+        )
+
+    def _folder_of_list(self, path: Path) -> Path:
+        """The folder that holds all the images of a list."""
+        lines = [line for _, line in read_frame_list(path) if not line.startswith("#")]
+        parents = {Path(line).parent for line in lines}
+        # CVAT and darknet begin each line with the name of a folder that is not there.
+        shortened = {Path(*parent.parts[1:]) for parent in parents}
+        for base, relative in (
+            (path.parent, parents),
+            (self.root, parents),
+            (self.root, shortened),
+        ):
+            folders = [os.path.normpath(base / parent) for parent in relative]
+            if folders and relative != {Path()} and all(Path(f).is_dir() for f in folders):
+                return Path(os.path.commonpath(folders))
+        raise InputError(
+            f"{path}: must list paths of images, from its own folder or from {self.root}"
+        )
+
+    def _cameras(self, description: Description) -> str:
+        present = [c for c in CAMERAS if any(getattr(s, c) for s in description.sources())]
+        if len(present) == 2:
+            return self.cameras or "both"
+        if self.cameras not in (None, present[0]):
+            raise InputError(
+                f"{self.root}: found only {present[0]} images. To use them alone, give --cameras"
+                f" {present[0]}; or name the other camera's folders in a YAML file"
+            )
+        return present[0]
+
+    def _homography(self) -> Homography | None:
+        value = self.file.values.get("homography")
+        if isinstance(value, dict):
+            value = {key: _numbers_in(item) for key, item in value.items()}
+        for folder in (self.file.path.parent, self.root):
+            if isinstance(value, str) and os.path.isfile(folder / value):  # noqa: PTH113 (may be long)
+                value = folder / value
+        return as_homography(value, self.file.path)
+
+    def _conventions(self, description: Description) -> tuple[Conventions, str]:
+        """Those of the layout with the file's keys over them, and where the names are from."""
+        file, rules = self.file, description.conventions
+        names_from = description.title
+        listed = file.path if "names" in file else None
+        if not listed and (not rules.names or rules is layouts.HIT_UAV):
+            listed = self._class_list(description)
+        if listed:
+            is_yaml = listed == file.path or listed.suffix.lower() in (".yaml", ".yml")
+            source = file if listed == file.path else YamlFile.read(listed) if is_yaml else None
+            rules = _with_names(rules, source.names() if source else read_class_list(listed))
+            names_from = listed.name
+
+        changes: dict[str, Any] = {
+            key: file.texts(key) for key in ("ignore", "drop") if key in file
+        }
+        for key in ("rotated", "registered", "drop_unknown", "skip_unlabelled"):
+            if key in file:
+                changes[key] = file.flag(key)
+        if "aliases" in file:
+            aliases = changes["aliases"] = file.values["aliases"]
+            if not isinstance(aliases, dict) or not all(
+                isinstance(n, str) for n in aliases.values()
+            ):
+                raise InputError(
+                    f"{file.path}: aliases must be like {{lorry: truck, bike: bicycle}}"
+                )
+        if "margin" in file:
+            changes["margin"] = self._margin()
+        markers = [
+            Marker(
+                ending=file.text(f"{camera}_ending") or marker.ending,
+                subfolder=file.text(f"{camera}_subfolder") or marker.subfolder,
+            )
+            for camera, marker in zip(("rgb", "ir"), rules.markers, strict=True)
+        ]
+        rules = replace(
+            rules,
+            label_format=self.label_format or rules.label_format,
+            stated_size=file.choice("stated_size", ("scale", "ignore")),
+            markers=(markers[0], markers[1]),
+            **changes,
+        )
+        return rules, names_from
+
+    def _margin(self) -> Margin:
+        values = self.file.values["margin"]
+        try:
+            width, height = map(int, values["image_size"])
+            margin = Margin((width, height), int(values["pixels"]))
+            if margin.width >= 0 and min(margin.inner_size) > 0:
+                return margin
+        except (KeyError, TypeError, ValueError):
+            pass
+        raise InputError(
+            f"{self.file.path}: margin must be like {{pixels: 100, image_size: [840, 712]}}"
+        )
+
+    def _class_list(self, description: Description) -> Path | None:
+        """The file that names the classes, from the labels' folder up to the data set's."""
+        lists: dict[tuple[str, ...], Path] = {}
+        for labels in dict.fromkeys(s.labels for s in description.sources() if s.labels):
+            above = [folder for folder in labels.parents if folder.is_relative_to(self.root)]
+            for folder in dict.fromkeys([labels, labels.parent, *above, self.root]):
+                for path in find(folder, "classes.txt") + find(folder, "obj.names"):
+                    lists.setdefault(tuple(read_class_list(path)), path)
+                # Each of two Roboflow exports has a YAML file of its own.
+                for path in find(folder, "data.yaml") if folder in above[:-1] else []:
+                    if "names" in (export := YamlFile.read(path)):
+                        lists.setdefault(tuple(export.names()), path)
+        # labelImg adds classes to a folder's list as it meets them, so a list may begin another.
+        complete = [
+            path
+            for names, path in lists.items()
+            if names and not any(other != names == other[: len(names)] for other in lists)
+        ]
+        return one_of(complete, self.root, "the list of classes", "names")
+
+
+def _with_names(rules: Conventions, names: list[str]) -> Conventions:
+    """A class that the user lists is kept, even if its public data set is usually read without."""
+    keys = set(map(class_key, names)) - set(map(class_key, Conventions().ignore))
+    return replace(
+        rules,
+        names=names,
+        aliases={name: to for name, to in rules.aliases.items() if class_key(name) not in keys},
+        ignore=[name for name in rules.ignore if class_key(name) not in keys],
+        drop=[name for name in rules.drop if class_key(name) not in keys],
+    )
+
+
+def _numbers_in(value: Any) -> Any:
+    """A YAML value, which was read as text, with its whole numbers as numbers."""
+    if isinstance(value, list):
+        return [_numbers_in(item) for item in value]
+    return int(value) if isinstance(value, str) and value.isdecimal() else value

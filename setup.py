@@ -16,7 +16,7 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-CXX_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-Ikernels"]
+CXX_FLAGS = ["-std=c++17", "-g0", "-fPIC", "-fvisibility=hidden", "-Ikernels"]
 BINDING_FLAGS = ["-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Ikernels"]

@@ -1,4 +1,4 @@
-// The element types that cross the bindings. ivyolo/ops/_native.py has the same numbers.
+// The element types that the kernels take.
 #pragma once
 
 namespace ivyolo {

@@ -5,7 +5,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, get_args
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from ivyolo.ops import _native
 
 Backend = Literal["auto", "fused", "reference"]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _Choice(threading.local):
@@ -39,6 +41,11 @@ def use_backend(backend: Backend) -> Iterator[None]:
         _choice.backend = previous
 
 
+def current_backend() -> Backend:
+    """What :func:`use_backend` has chosen for this thread."""
+    return _choice.backend
+
+
 @functools.cache
 def _report_once(problem: str) -> None:
     warnings.warn(f"{problem}. Until then a slower path is used.", RuntimeWarning, stacklevel=5)
@@ -61,17 +68,21 @@ def _has_kernel(device: torch.device, gpu_family: _native.Family, required: bool
 
 
 def _is_exporting() -> bool:
-    """Must be run, not traced: under torch 2.11 a traced is_exporting() is always true."""
+    """torch.compile must run this, not trace it: in 2.11 a traced is_exporting() is always true."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-# What torch.compiler.assume_constant_result does, without the second that it takes to import.
+# This is all that torch.compiler.assume_constant_result does, and calling that would add a second
+# to our import, for torch._dynamo. The tests compile every op with no graph break.
 for _function in (_has_kernel, _is_exporting):
     _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:
-    """Whether to call the registered op on ``tensor``. The reference reports what is no tensor."""
+    """Whether to call the registered op on ``tensor``, rather than the reference.
+
+    False if ``tensor`` is not one, so that the reference raises the TypeError that names it.
+    """
     backend = _choice.backend
     if backend == "reference" or not isinstance(tensor, Tensor):
         return False
@@ -80,21 +91,33 @@ def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:
     return _has_kernel(tensor.device, gpu_family, backend == "fused")
 
 
-def run_box_op(op: Callable[..., Any], reference: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a box op, whose first argument is boxes. A device with no kernel borrows the CPU's."""
-    boxes = arguments[0]
-    if torch.jit.is_tracing() and _has_kernel(boxes.device, "cuda", False):
-        return op(*arguments)  # a trace cannot hold the references' loops
-    if use_kernel(boxes, "cuda") or (isinstance(boxes, Tensor) and boxes.is_meta):
-        return op(*arguments)
-    in_place = _choice.backend == "reference" or _is_exporting()
-    if in_place or not isinstance(boxes, Tensor) or boxes.is_cpu:
-        return reference(*arguments)
-    return _borrow_cpu(op, reference, *arguments)
+def choose_box_op(boxes: Tensor, op: Any, reference: Callable[P, R]) -> Callable[P, R]:
+    """The registered ``op`` or its ``reference``, whichever is to run on ``boxes``.
+
+    The box references are slow, so a device with no kernel sends its tensors to the CPU's.
+    """
+    if use_kernel(boxes, "cuda"):
+        return op
+    if _choice.backend == "reference" or not isinstance(boxes, Tensor):
+        return reference
+    if torch.jit.is_tracing():  # a trace cannot hold the references' loops
+        if _has_kernel(boxes.device, "cuda", False):
+            return op
+    elif _is_exporting():
+        return reference
+    if boxes.is_meta:
+        return op
+    if boxes.is_cpu:
+        return reference
+    return _through_cpu(choose_box_op(torch.empty(0, device="cpu"), op, reference), boxes.device)
 
 
-def _borrow_cpu(op: Callable[..., Any], reference: Callable[..., Any], *arguments: Any) -> Any:
-    device = arguments[0].device
-    moved = [value.cpu() if isinstance(value, Tensor) else value for value in arguments]
-    result = run_box_op(op, reference, *moved)
-    return result.to(device) if isinstance(result, Tensor) else tuple(r.to(device) for r in result)
+def _through_cpu(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    def run(*arguments: Any, **settings: Any) -> Any:
+        on_cpu = [value.cpu() if isinstance(value, Tensor) else value for value in arguments]
+        result = function(*on_cpu, **settings)
+        if isinstance(result, Tensor):
+            return result.to(device)
+        return tuple(tensor.to(device) for tensor in result)
+
+    return run

@@ -1,8 +1,9 @@
-"""The way to the kernels: which of them this machine has, and how they are called."""
+"""The three families of kernels: loading them, and finding out whether they can run here."""
 
+import contextlib
 import functools
 import importlib
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -17,33 +18,43 @@ _MODULES = {"cpu": "ivyolo._cpu", "cuda": "ivyolo._cuda", "triton": "ivyolo.ops.
 _REMEDIES = {
     "cpu": "install a C++ compiler, then ivyolo again",
     "cuda": "install a CUDA toolkit to suit your driver, then ivyolo again with IVYOLO_CUDA=1",
-    "triton": "install the triton package that matches your torch",
+    "triton": "Triton needs a C compiler, Python's headers, and a version that matches your torch"
+    " and knows your GPU",
 }
+_ISA_LEVELS = {"AVX2": 1, "AVX512": 2}  # as in kernels/cpu/kernels.h
 
 
 @functools.cache
-def load(family: Family) -> ModuleType:
+def load(family: Family) -> Any:
     module = importlib.import_module(_MODULES[family])
     if family == "cpu":
         # Follows torch, so ATEN_CPU_CAPABILITY limits both.
-        module.limit_isa({"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0))
+        module.limit_isa(_ISA_LEVELS.get(torch.backends.cpu.get_cpu_capability(), 0))
     return module
 
 
 @functools.cache
 def problem(family: Family, device: int | None = None) -> str | None:
-    """Why these kernels cannot be loaded, or cannot run on GPU ``device``; None if all is well."""
+    """Why these kernels cannot be loaded, or cannot run on GPU ``device``; None if all is well.
+
+    Loading proves little on a GPU, so an empty kernel is launched there.
+    """
     try:
         module = load(family)
-        if family == "cuda" and device is not None:
+        if family != "cpu" and device is not None:
             with torch.cuda.device(device):
-                module.probe(torch.cuda.current_stream().cuda_stream)
-    except (ImportError, RuntimeError) as error:
-        return f"ivyolo's {family} kernels are not available ({error}): {_REMEDIES[family]}"
+                if family == "cuda":
+                    module.probe(stream=torch.cuda.current_stream().cuda_stream)
+                else:
+                    module.probe()
+    except Exception as error:  # Triton's compiler and the tools that it runs raise many kinds
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return f"ivyolo's {family} kernels are not available ({cause}): {_REMEDIES[family]}"
     return None
 
 
 def on_gpu(tensor: Tensor) -> bool:
+    """Tests replace this, to send CPU tensors to the GPU kernels' interpreters."""
     return tensor.is_cuda
 
 
@@ -52,21 +63,16 @@ def has_tensor_cores(tensor: Tensor) -> bool:
     return torch.cuda.get_device_capability(tensor.device) >= (8, 0)
 
 
+@contextlib.contextmanager
+def current_stream(tensor: Tensor) -> Iterator[int]:
+    """Select the GPU that holds ``tensor``, and give the handle of torch's stream there."""
+    with torch.cuda.device(tensor.device):
+        yield torch.cuda.current_stream().cuda_stream
+
+
 def call_cpu(name: str, data: Tensor, *arguments: Any) -> None:
-    """Run a kernel of kernels/cpu/kernels.h on elements of the type of ``data``."""
+    """Run a kernel that csrc/bind.h exposes, on elements of the type of ``data``."""
     getattr(load("cpu"), name)(torch.get_num_threads(), DTYPE_CODES[data.dtype], *arguments)
-
-
-def call_cuda(name: str, data: Tensor, *arguments: Any) -> None:
-    """Launch a kernel of kernels/cuda/kernels.h on the current stream of ``data``'s device."""
-    with torch.cuda.device(data.device):
-        stream = torch.cuda.current_stream().cuda_stream
-        getattr(load("cuda"), name)(stream, DTYPE_CODES[data.dtype], *arguments)
-
-
-def call_geometry(name: str, data: Tensor, *arguments: Any) -> None:
-    """Run a kernel that both extensions have, with the same arguments."""
-    (call_cuda if on_gpu(data) else call_cpu)(name, data, *arguments)
 
 
 def addresses(*tensors: Tensor) -> list[int]:

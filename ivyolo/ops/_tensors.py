@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def is_channels_last(x: Tensor) -> bool:
-    """True for a channels-last map and for a slice of one. All else is made contiguous."""
+    """True for a channels-last map and for a slice of one. Kernels treat all else as contiguous."""
     return not x.is_contiguous() and x.dim() == 4 and x.stride(1) == 1
 
 
@@ -16,10 +16,9 @@ def layout_of(x: Tensor) -> torch.memory_format:
     return torch.channels_last if is_channels_last(x) else torch.contiguous_format
 
 
-def dense_like(x: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """``tensors`` without gaps, in the layout of ``x``. Those already so are not copied."""
-    layout = layout_of(x)
-    return [tensor.contiguous(memory_format=layout) for tensor in tensors]
+def dense_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """``tensor`` without gaps, in the layout of ``model``. It is copied only if it must be."""
+    return tensor.contiguous(memory_format=layout_of(model))
 
 
 def empty_like(x: Tensor) -> Tensor:
@@ -27,11 +26,12 @@ def empty_like(x: Tensor) -> Tensor:
 
 
 def acc_dtype(x: Tensor) -> torch.dtype:
+    """The type in which values of ``x`` are accumulated."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``tensor.to(dtype)``, without its microsecond where there is nothing to do."""
+    """``tensor.to(dtype)``, which costs a microsecond even where there is nothing to do."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
@@ -43,6 +43,10 @@ def widened(tensor: Tensor) -> Tensor:
 def as_parameter(parameter: Tensor, x: Tensor) -> Tensor:
     """Contiguous, and of the type in which sums of ``x`` are taken."""
     return cast(parameter, acc_dtype(x)).contiguous()
+
+
+def as_labels(labels: Tensor) -> Tensor:
+    return cast(labels, torch.int64).contiguous()
 
 
 def promoted(tensors: Sequence[Tensor]) -> list[Tensor]:

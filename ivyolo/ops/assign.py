@@ -1,17 +1,16 @@
-"""Task-aligned label assignment, with no tensor of targets by anchors."""
+"""Task-aligned label assignment (TOOD; Feng et al., 2021), with no targets x anchors tensor."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ivyolo.ops import _checks, _native
-from ivyolo.ops._backend import run_box_op
-from ivyolo.ops._native import addresses
+from ivyolo.ops import _checks, reference
+from ivyolo.ops._assignment import Assignment, resolve_picks, smallest_target_side
+from ivyolo.ops._backend import choose_box_op
+from ivyolo.ops._kernels import box_kernels
 from ivyolo.ops._registry import register
-from ivyolo.ops._tensors import cast
-from ivyolo.ops.reference.assign import Assignment, pick_anchors, settle
+from ivyolo.ops._tensors import as_labels, cast
 
 __all__ = ["Assignment", "assign_labels"]
 
@@ -30,45 +29,71 @@ def assign_labels(
     ``scores`` ``[B, A, classes]`` in 0..1 and ``boxes`` ``[B, A, 5]`` are the predictions at the
     cells' centres of an image of ``(height, width)``, level by level and row by row. Each stride
     is twice the last. Among the anchors inside it, a target picks the ``top_k`` (at most 32) by
-    ``score^0.5 * IoU^6``; for this its sides count as at least two of the finest cells. An anchor
-    picked twice serves the target with the higher IoU. A target's best anchor learns its best IoU
-    as its score, and the others less, in proportion.
+    their alignment, ``score^0.5 * IoU^6``. A side shorter than twice the finest stride counts as
+    that long here, so that a tiny target has anchors too. An anchor picked twice serves the target
+    with the higher IoU. The target score of an anchor is its alignment, scaled so that the
+    target's highest score equals its highest IoU.
 
     Pad ``targets`` with empty boxes. A negative entry of ``labels`` ``[B, M]`` makes its box an
     ignore region, and one beyond the classes leaves it out. Nothing waits for the host.
     """
-    arguments = scores, boxes, targets, labels, image_size, strides, top_k
-    return settle(*run_box_op(_op, pick_anchors, *arguments))
-
-
-def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
-    _checks.pick_anchors(*arguments)
-    scores, _, _, labels, _, _, top_k = arguments
-    picks = (
-        torch.empty((*labels.shape, top_k), dtype=dtype, device=scores.device)
-        for dtype in (torch.int64, torch.float32, torch.float32)
+    pick = choose_box_op(scores, _op, reference.assign.pick_anchors)
+    anchors, ious, alignments, ignored = pick(
+        scores, boxes, targets, labels, image_size, strides, top_k
     )
-    return *picks, torch.zeros(scores.shape[:2], dtype=torch.int32, device=scores.device)
+    return resolve_picks(anchors, ious, alignments, ignored)
 
 
-def _pick(*arguments: Any) -> tuple[Tensor, ...]:
-    results = _allocate(*arguments)
-    *floats, labels, image_size, strides, top_k = arguments
-    scores, boxes, targets = (cast(tensor, torch.float32).contiguous() for tensor in floats)
-    labels = cast(labels, torch.int64).contiguous()
-    _native.call_geometry(
-        "pick_anchors",
-        scores,
-        *addresses(scores, boxes, targets, labels, *results),
-        *(*scores.shape, labels.shape[1], top_k),
-        *(*image_size, strides[0], len(strides), 2 * strides[0]),
+def _allocate(
+    scores: Tensor,
+    boxes: Tensor,
+    targets: Tensor,
+    labels: Tensor,
+    image_size: Sequence[int],
+    strides: Sequence[int],
+    top_k: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    _checks.pick_anchors(scores, boxes, targets, labels, image_size, strides, top_k)
+    anchors = torch.empty((*labels.shape, top_k), dtype=torch.int64, device=scores.device)
+    ious = torch.empty_like(anchors, dtype=torch.float32)
+    alignments = torch.empty_like(anchors, dtype=torch.float32)
+    ignored = torch.zeros(scores.shape[:2], dtype=torch.int32, device=scores.device)
+    return anchors, ious, alignments, ignored
+
+
+def _pick(
+    scores: Tensor,
+    boxes: Tensor,
+    targets: Tensor,
+    labels: Tensor,
+    image_size: Sequence[int],
+    strides: Sequence[int],
+    top_k: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    anchors, ious, alignments, ignored = _allocate(
+        scores, boxes, targets, labels, image_size, strides, top_k
     )
-    return results
+    box_kernels(scores).pick_anchors(
+        scores=cast(scores, torch.float32).contiguous(),
+        boxes=cast(boxes, torch.float32).contiguous(),
+        targets=cast(targets, torch.float32).contiguous(),
+        labels=as_labels(labels),
+        anchors=anchors,
+        ious=ious,
+        alignments=alignments,
+        ignored=ignored,
+        height=image_size[0],
+        width=image_size[1],
+        first_stride=strides[0],
+        levels=len(strides),
+        min_side=smallest_target_side(strides),
+    )
+    return anchors, ious, alignments, ignored
 
 
 _op = register(
     "_pick_anchors(Tensor scores, Tensor boxes, Tensor targets, Tensor labels, int[] image_size,"
     " int[] strides, int top_k) -> (Tensor, Tensor, Tensor, Tensor)",
-    _pick,
-    _allocate,
+    kernel=_pick,
+    fake=_allocate,
 )

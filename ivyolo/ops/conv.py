@@ -10,8 +10,9 @@ from ivyolo.ops.norm import norm_silu
 
 
 def joined(maps: Sequence[Tensor], coarse: Tensor | None) -> Tensor:
+    """The channels of ``coarse``, upsampled to twice its size, then those of each of ``maps``."""
     if coarse is not None:
-        maps = functional.interpolate(coarse, scale_factor=2.0), *maps
+        maps = [functional.interpolate(coarse, scale_factor=2.0), *maps]
     return maps[0] if len(maps) == 1 else torch.cat(tuple(maps), dim=1)
 
 

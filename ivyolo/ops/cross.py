@@ -1,16 +1,15 @@
-"""Cross fusion, and the Bi-Fusion layer around it."""
+"""Cross fusion, and the Bi-Fusion layer around it. Equations are those of the IV-YOLO paper."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from ivyolo.ops import _checks, _native, reference
+from ivyolo.ops import _checks, reference
 from ivyolo.ops._backend import use_kernel
-from ivyolo.ops._native import addresses
-from ivyolo.ops._registry import below_autograd, register, register_autocast
-from ivyolo.ops._tensors import as_parameter, cast, dense_like, empty_like, promoted
+from ivyolo.ops._kernels import layer_kernels
+from ivyolo.ops._registry import NO_SECOND_DERIVATIVE, Gradient, register, register_autocast
+from ivyolo.ops._tensors import as_parameter, dense_like, empty_like, promoted
 from ivyolo.ops.conv import Conv
 from ivyolo.ops.fusion import weighted_fusion
 
@@ -18,7 +17,7 @@ from ivyolo.ops.fusion import weighted_fusion
 def cross_fusion(
     visible: Tensor, infrared: Tensor, top_down: Tensor, weights: Tensor, eps: float = 1e-4
 ) -> tuple[Tensor, Tensor]:
-    """Blend each camera's map with ``top_down``, in one pass: the brackets of Eq. 5 and 4.
+    """Blend each camera's map with ``top_down``, in one pass: what Eq. 5 and 4 convolve.
 
     With ``(v, i) = relu(weights)``, returns ``(v * visible + i * top_down) * v / ((v + i) * v +
     eps)`` and the same with the cameras exchanged. The three maps have one shape and dtype. The
@@ -50,6 +49,9 @@ class BiFusion(nn.Module):
         visible, infrared = cross_fusion(visible, infrared, top_down, self.weights, self.eps)
         return torch.cat((self.visible(visible), self.infrared(infrared)), dim=1)
 
+    def extra_repr(self) -> str:
+        return f"eps={self.eps}"
+
 
 def _allocate(
     visible: Tensor, infrared: Tensor, top_down: Tensor, weights: Tensor, eps: float = 1e-4
@@ -62,23 +64,20 @@ def _forward(
     visible: Tensor, infrared: Tensor, top_down: Tensor, weights: Tensor, eps: float = 1e-4
 ) -> tuple[Tensor, Tensor]:
     outs = _allocate(visible, infrared, top_down, weights, eps)
-    inputs = dense_like(visible, visible, infrared, top_down)
-    weights = as_parameter(weights, visible)
-    if _native.on_gpu(visible):
-        _native.load("triton").cross_fusion(inputs, weights, outs, eps)
-    else:
-        _native.call_cpu(
-            "cross_fusion",
-            visible,
-            *(addresses(*inputs), weights.data_ptr(), addresses(*outs), visible.numel(), eps),
-        )
+    layer_kernels(visible).cross_fusion(
+        inputs=[dense_like(x, visible) for x in (visible, infrared, top_down)],
+        weights=as_parameter(weights, visible),
+        outs=outs,
+        eps=eps,
+    )
     return outs
 
 
 def _allocate_gradients(
     grads: list[Tensor], inputs: list[Tensor], weights: Tensor, eps: float
 ) -> tuple[list[Tensor], Tensor]:
-    (grad_visible, grad_infrared), (visible, infrared, top_down) = grads, inputs
+    visible, infrared, top_down = inputs
+    grad_visible, grad_infrared = grads
     _checks.cross_fusion(visible, infrared, top_down, weights, eps)
     _checks.like("grads[0]", grad_visible, visible)
     _checks.like("grads[1]", grad_infrared, visible)
@@ -90,50 +89,46 @@ def _backward(
 ) -> tuple[list[Tensor], Tensor]:
     grad_inputs, grad_weights = _allocate_gradients(grads, inputs, weights, eps)
     visible = inputs[0]
-    grads, inputs = dense_like(visible, *grads), dense_like(visible, *inputs)
-    weights = as_parameter(weights, visible)
-    if _native.on_gpu(visible):
-        _native.load("triton").cross_fusion_backward(
-            grads, inputs, weights, grad_inputs, grad_weights, eps
-        )
-    else:
-        _native.call_cpu(
-            "cross_fusion_backward",
-            visible,
-            *(addresses(*grads), addresses(*inputs), weights.data_ptr()),
-            *(addresses(*grad_inputs), grad_weights.data_ptr(), visible.numel(), eps),
-        )
+    layer_kernels(visible).cross_fusion_backward(
+        grads=[dense_like(grad, visible) for grad in grads],
+        inputs=[dense_like(x, visible) for x in inputs],
+        weights=as_parameter(weights, visible),
+        grad_inputs=grad_inputs,
+        grad_weights=grad_weights,
+        eps=eps,
+    )
     return grad_inputs, grad_weights
 
 
-class _Gradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, eps: float, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.eps = eps
-        ctx.save_for_backward(*tensors)
-        return below_autograd(_op, *tensors, eps)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    visible, infrared, top_down, weights, ctx.eps = inputs
+    ctx.save_for_backward(weights, visible, infrared, top_down)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, weights = ctx.saved_tensors
-        grad_inputs, grad_weights = _backward_op(grads, inputs, weights, ctx.eps)
-        return None, *grad_inputs, cast(grad_weights, weights.dtype)
+
+def _gradients(ctx: Any, grad_visible: Tensor, grad_infrared: Tensor) -> tuple[Tensor | None, ...]:
+    weights, *maps = ctx.saved_tensors
+    grad_maps, grad_weights = _backward_op([grad_visible, grad_infrared], maps, weights, ctx.eps)
+    return *grad_maps, grad_weights, None
+
+
+def _autocast(
+    visible: Tensor, infrared: Tensor, top_down: Tensor, weights: Tensor, eps: float = 1e-4
+) -> tuple[Any, ...]:
+    return *promoted([visible, infrared, top_down]), weights, eps
 
 
 _op = register(
     "cross_fusion(Tensor visible, Tensor infrared, Tensor top_down, Tensor weights,"
     " float eps=1e-4) -> (Tensor, Tensor)",
-    _forward,
-    _allocate,
-    lambda visible, infrared, top_down, weights, eps=1e-4: _Gradient.apply(
-        eps, visible, infrared, top_down, weights
-    ),
+    kernel=_forward,
+    fake=_allocate,
+    gradient=Gradient(_save, _gradients, reference.cross_fusion),
 )
 _backward_op = register(
     "_cross_fusion_backward(Tensor[] grads, Tensor[] inputs, Tensor weights, float eps)"
     " -> (Tensor[], Tensor)",
-    _backward,
-    _allocate_gradients,
+    kernel=_backward,
+    fake=_allocate_gradients,
+    gradient=NO_SECOND_DERIVATIVE,
 )
-register_autocast(_op, lambda *arguments: (*promoted(arguments[:3]), *arguments[3:]))
+register_autocast(_op, _autocast)

@@ -1,17 +1,16 @@
-"""Fast normalised fusion of two to four maps."""
+"""Fast normalised fusion of two to four maps, from EfficientDet (Tan, Pang and Le, 2020)."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from ivyolo.ops import _checks, _native, reference
+from ivyolo.ops import _checks, reference
 from ivyolo.ops._backend import use_kernel
-from ivyolo.ops._native import addresses
-from ivyolo.ops._registry import below_autograd, register, register_autocast
-from ivyolo.ops._tensors import as_parameter, cast, dense_like, empty_like, promoted
+from ivyolo.ops._kernels import layer_kernels
+from ivyolo.ops._registry import NO_SECOND_DERIVATIVE, Gradient, register, register_autocast
+from ivyolo.ops._tensors import as_parameter, dense_like, empty_like, promoted
 
 
 def weighted_fusion(inputs: Sequence[Tensor], weights: Tensor, eps: float = 1e-4) -> Tensor:
@@ -40,6 +39,9 @@ class WeightedFusion(nn.Module):
         maps = [inputs, *more] if isinstance(inputs, Tensor) else [*inputs, *more]
         return weighted_fusion(maps, self.weights, self.eps)
 
+    def extra_repr(self) -> str:
+        return f"{len(self.weights)}, eps={self.eps}"
+
 
 def _allocate(inputs: list[Tensor], weights: Tensor, eps: float = 1e-4) -> Tensor:
     _checks.weighted_fusion(inputs, weights, eps)
@@ -48,13 +50,12 @@ def _allocate(inputs: list[Tensor], weights: Tensor, eps: float = 1e-4) -> Tenso
 
 def _forward(inputs: list[Tensor], weights: Tensor, eps: float = 1e-4) -> Tensor:
     out = _allocate(inputs, weights, eps)
-    inputs, weights = dense_like(out, *inputs), as_parameter(weights, out)
-    if _native.on_gpu(out):
-        _native.load("triton").weighted_fusion(inputs, weights, out, eps)
-    else:
-        _native.call_cpu(
-            "weighted_fusion", out, addresses(*inputs), *addresses(weights, out), out.numel(), eps
-        )
+    layer_kernels(out).weighted_fusion(
+        inputs=[dense_like(x, out) for x in inputs],
+        weights=as_parameter(weights, out),
+        out=out,
+        eps=eps,
+    )
     return out
 
 
@@ -70,47 +71,43 @@ def _backward(
     grad: Tensor, inputs: list[Tensor], weights: Tensor, eps: float
 ) -> tuple[list[Tensor], Tensor]:
     grad_inputs, grad_weights = _allocate_gradients(grad, inputs, weights, eps)
-    grad, *inputs = dense_like(inputs[0], grad, *inputs)
-    weights = as_parameter(weights, grad)
-    if _native.on_gpu(grad):
-        _native.load("triton").weighted_fusion_backward(
-            grad, inputs, weights, grad_inputs, grad_weights, eps
-        )
-    else:
-        _native.call_cpu(
-            "weighted_fusion_backward",
-            grad,
-            *(grad.data_ptr(), addresses(*inputs), weights.data_ptr()),
-            *(addresses(*grad_inputs), grad_weights.data_ptr(), grad.numel(), eps),
-        )
+    layer_kernels(grad).weighted_fusion_backward(
+        grad=dense_like(grad, inputs[0]),
+        inputs=[dense_like(x, inputs[0]) for x in inputs],
+        weights=as_parameter(weights, grad),
+        grad_inputs=grad_inputs,
+        grad_weights=grad_weights,
+        eps=eps,
+    )
     return grad_inputs, grad_weights
 
 
-class _Gradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, eps: float, weights: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.eps = eps
-        ctx.save_for_backward(weights, *inputs)
-        return below_autograd(_op, inputs, weights, eps)
+def _save(ctx: Any, inputs: tuple[list[Tensor], Tensor, float], output: Tensor) -> None:
+    maps, weights, ctx.eps = inputs
+    ctx.save_for_backward(weights, *maps)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, *inputs = ctx.saved_tensors
-        grad_inputs, grad_weights = _backward_op(grad, inputs, weights, ctx.eps)
-        return None, cast(grad_weights, weights.dtype), *grad_inputs
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[list[Tensor], Tensor, None]:
+    weights, *maps = ctx.saved_tensors
+    grad_maps, grad_weights = _backward_op(grad, maps, weights, ctx.eps)
+    return grad_maps, grad_weights, None
+
+
+def _autocast(inputs: list[Tensor], weights: Tensor, eps: float = 1e-4) -> tuple[Any, ...]:
+    return promoted(inputs), weights, eps
 
 
 _op = register(
     "weighted_fusion(Tensor[] inputs, Tensor weights, float eps=1e-4) -> Tensor",
-    _forward,
-    _allocate,
-    lambda inputs, weights, eps=1e-4: _Gradient.apply(eps, weights, *inputs),
+    kernel=_forward,
+    fake=_allocate,
+    gradient=Gradient(_save, _gradients, reference.weighted_fusion),
 )
 _backward_op = register(
     "_weighted_fusion_backward(Tensor grad, Tensor[] inputs, Tensor weights, float eps)"
     " -> (Tensor[], Tensor)",
-    _backward,
-    _allocate_gradients,
+    kernel=_backward,
+    fake=_allocate_gradients,
+    gradient=NO_SECOND_DERIVATIVE,
 )
-register_autocast(_op, lambda inputs, *rest: (promoted(inputs), *rest))
+register_autocast(_op, _autocast)

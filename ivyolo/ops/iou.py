@@ -1,17 +1,15 @@
-"""The IoU of rotated boxes."""
+"""The IoU of rotated boxes. kernels/geometry/iou.h explains the method."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ivyolo.ops import _checks, _native, reference
-from ivyolo.ops._backend import run_box_op
-from ivyolo.ops._native import addresses
-from ivyolo.ops._registry import below_autograd, register
-from ivyolo.ops._tensors import acc_dtype, as_parameter, cast, widened
+from ivyolo.ops import _checks, reference
+from ivyolo.ops._backend import choose_box_op
+from ivyolo.ops._kernels import box_kernels
+from ivyolo.ops._registry import NO_SECOND_DERIVATIVE, Gradient, register
+from ivyolo.ops._tensors import acc_dtype, as_parameter, widened
 
 
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -22,7 +20,7 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     give exactly 1 and disjoint ones exactly 0. A box with a side that is not positive, or a field
     that is not finite, is empty: its IoU is 0 with every box, itself included.
     """
-    return run_box_op(_matrix_op, reference.box_iou_rotated, boxes1, boxes2)
+    return choose_box_op(boxes1, _matrix_op, reference.box_iou_rotated)(boxes1, boxes2)
 
 
 def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -31,7 +29,7 @@ def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     Values are those of :func:`box_iou_rotated`. The gradient is 0 where the IoU is. Where two
     edges coincide it is the mean of the two one-sided derivatives, so identical boxes have none.
     """
-    return run_box_op(_paired_op, reference.paired_box_iou_rotated, boxes1, boxes2)
+    return choose_box_op(boxes1, _paired_op, reference.paired_box_iou_rotated)(boxes1, boxes2)
 
 
 def _empty(boxes: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -45,9 +43,7 @@ def _allocate_matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 def _matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     out = _allocate_matrix(boxes1, boxes2)
-    *batch, rows, columns = out.shape
-    tensors = widened(boxes1), widened(boxes2), out
-    _native.call_geometry("box_iou", out, *addresses(*tensors), math.prod(batch), rows, columns)
+    box_kernels(out).box_iou(boxes1=widened(boxes1), boxes2=widened(boxes2), out=out)
     return out
 
 
@@ -58,8 +54,7 @@ def _allocate_paired(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 def _paired(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     out = _allocate_paired(boxes1, boxes2)
-    tensors = widened(boxes1), widened(boxes2), out
-    _native.call_geometry("paired_box_iou", out, *addresses(*tensors), out.numel())
+    box_kernels(out).paired_box_iou(boxes1=widened(boxes1), boxes2=widened(boxes2), out=out)
     return out
 
 
@@ -70,38 +65,39 @@ def _allocate_gradients(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> tuple[T
 
 
 def _backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
-    grads = _allocate_gradients(grad, boxes1, boxes2)
-    tensors = as_parameter(grad, boxes1), widened(boxes1), widened(boxes2), *grads
-    _native.call_geometry("paired_box_iou_backward", grads[0], *addresses(*tensors), grad.numel())
-    return grads
+    grad1, grad2 = _allocate_gradients(grad, boxes1, boxes2)
+    box_kernels(grad).paired_box_iou_backward(
+        grad=as_parameter(grad, boxes1),
+        boxes1=widened(boxes1),
+        boxes2=widened(boxes2),
+        grad1=grad1,
+        grad2=grad2,
+    )
+    return grad1, grad2
 
 
-class _Gradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, boxes1: Tensor, boxes2: Tensor) -> Tensor:
-        ctx.save_for_backward(boxes1, boxes2)
-        return below_autograd(_paired_op, boxes1, boxes2)
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        boxes1, boxes2 = ctx.saved_tensors
-        grad1, grad2 = _backward_op(grad, boxes1, boxes2)
-        return cast(grad1, boxes1.dtype), cast(grad2, boxes2.dtype)
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    boxes1, boxes2 = ctx.saved_tensors
+    return _backward_op(grad, boxes1, boxes2)
 
 
 _matrix_op = register(
-    "box_iou_rotated(Tensor boxes1, Tensor boxes2) -> Tensor", _matrix, _allocate_matrix
+    "box_iou_rotated(Tensor boxes1, Tensor boxes2) -> Tensor", kernel=_matrix, fake=_allocate_matrix
 )
 _paired_op = register(
     "paired_box_iou_rotated(Tensor boxes1, Tensor boxes2) -> Tensor",
-    _paired,
-    _allocate_paired,
-    _Gradient.apply,
+    kernel=_paired,
+    fake=_allocate_paired,
+    gradient=Gradient(_save, _gradients, reference.paired_box_iou_rotated),
 )
 _backward_op = register(
     "_paired_box_iou_rotated_backward(Tensor grad, Tensor boxes1, Tensor boxes2)"
     " -> (Tensor, Tensor)",
-    _backward,
-    _allocate_gradients,
+    kernel=_backward,
+    fake=_allocate_gradients,
+    gradient=NO_SECOND_DERIVATIVE,
 )

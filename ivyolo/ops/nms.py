@@ -1,17 +1,13 @@
 """Non-maximum suppression of rotated boxes."""
 
-import functools
-import math
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ivyolo.ops import _checks, _native, reference
-from ivyolo.ops._backend import run_box_op
-from ivyolo.ops._native import DTYPE_CODES, addresses
+from ivyolo.ops import _checks, reference
+from ivyolo.ops._backend import choose_box_op
+from ivyolo.ops._kernels import box_kernels
 from ivyolo.ops._registry import register
-from ivyolo.ops._tensors import cast, widened
+from ivyolo.ops._tensors import as_labels, widened
 
 
 def nms_rotated(
@@ -24,7 +20,7 @@ def nms_rotated(
     better, and a NaN score counts as minus infinity. An empty box (see :func:`box_iou_rotated`)
     overlaps nothing, so it is kept.
     """
-    return run_box_op(_op, reference.nms_rotated, boxes, scores, iou_threshold, labels)
+    return choose_box_op(boxes, _op, reference.nms_rotated)(boxes, scores, iou_threshold, labels)
 
 
 def nms_rotated_padded(
@@ -42,66 +38,36 @@ def nms_rotated_padded(
     indices ``[B, max_detections]``, padded with -1, and their counts ``[B]``. On a GPU nothing
     waits for the host, so the call can be captured in a CUDA graph.
     """
-    limits: dict[str, Any] = {"score_threshold": score_threshold, "max_detections": max_detections}
-    return run_box_op(
-        functools.partial(_padded_op, **limits),
-        functools.partial(reference.nms_rotated_padded, **limits),
-        *(boxes, scores, iou_threshold, labels),
-    )
-
-
-def _run(
-    boxes: Tensor,
-    scores: Tensor,
-    labels: Tensor | None,
-    thresholds: tuple[float, float],
-    kept: Tensor,
-    counts: Tensor,
-) -> None:
-    """Fill ``kept`` and ``counts``. A score threshold of NaN lets every box take part."""
-    iou_threshold, score_threshold = thresholds
-    boxes, scores = widened(boxes), widened(scores)
-    if labels is not None:
-        labels = cast(labels, torch.int64).contiguous()
-    label_address = 0 if labels is None else labels.data_ptr()
-    batch, count = counts.numel(), scores.shape[-1]
-    results = *addresses(kept, counts), batch, count, kept.shape[-1]
-    if not _native.on_gpu(boxes):
-        inputs = boxes.data_ptr(), DTYPE_CODES[scores.dtype], scores.data_ptr(), label_address
-        _native.call_cpu("nms", boxes, *inputs, *results, *thresholds)
-        return
-    ordered = scores.nan_to_num(-math.inf, math.inf, -math.inf)
-    order = ordered.argsort(dim=-1, descending=True, stable=True).contiguous()
-    candidates = None if math.isnan(score_threshold) else (scores > score_threshold).sum(-1)
-    size = _native.load("cuda").nms_workspace_bytes(DTYPE_CODES[boxes.dtype], batch, count)
-    workspace = torch.empty(size, dtype=torch.uint8, device=boxes.device)
-    _native.call_cuda(
-        "nms",
+    return choose_box_op(boxes, _padded_op, reference.nms_rotated_padded)(
         boxes,
-        *addresses(boxes, order),
-        *(0 if candidates is None else candidates.data_ptr(), label_address, workspace.data_ptr()),
-        *(*results, iou_threshold),
+        scores,
+        iou_threshold,
+        labels,
+        score_threshold=score_threshold,
+        max_detections=max_detections,
     )
-
-
-def _indices(boxes: Tensor, *shape: int | torch.SymInt) -> Tensor:
-    return torch.empty(shape, dtype=torch.int64, device=boxes.device)
 
 
 def _fake(
     boxes: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
 ) -> Tensor:
     _checks.nms_rotated(boxes, scores, iou_threshold, labels)
-    return _indices(boxes, torch.library.get_ctx().new_dynamic_size())
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
-def _plain(
+def _single(
     boxes: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
 ) -> Tensor:
     _checks.nms_rotated(boxes, scores, iou_threshold, labels)
-    kept, count = _indices(boxes, boxes.shape[0]), _indices(boxes)
-    _run(boxes, scores, labels, (iou_threshold, math.nan), kept, count)
-    return kept.resize_(int(count))
+    kept = torch.empty(boxes.shape[0], dtype=torch.int64, device=boxes.device)
+    count = box_kernels(boxes).nms(
+        boxes=widened(boxes),
+        scores=widened(scores),
+        labels=None if labels is None else as_labels(labels),
+        kept=kept,
+        iou_threshold=iou_threshold,
+    )
+    return kept.resize_(count)
 
 
 def _allocate_padded(
@@ -116,7 +82,9 @@ def _allocate_padded(
     _checks.nms_rotated_padded(
         boxes, scores, iou_threshold, labels, score_threshold, max_detections
     )
-    return _indices(boxes, boxes.shape[0], max_detections), _indices(boxes, boxes.shape[0])
+    kept = torch.empty((boxes.shape[0], max_detections), dtype=torch.int64, device=boxes.device)
+    counts = torch.empty(boxes.shape[0], dtype=torch.int64, device=boxes.device)
+    return kept, counts
 
 
 def _padded(
@@ -128,23 +96,34 @@ def _padded(
     score_threshold: float,
     max_detections: int,
 ) -> tuple[Tensor, Tensor]:
-    results = _allocate_padded(
-        *(boxes, scores, iou_threshold, labels),
+    kept, counts = _allocate_padded(
+        boxes,
+        scores,
+        iou_threshold,
+        labels,
         score_threshold=score_threshold,
         max_detections=max_detections,
     )
-    _run(boxes, scores, labels, (iou_threshold, score_threshold), *results)
-    return results
+    box_kernels(boxes).nms_padded(
+        boxes=widened(boxes),
+        scores=widened(scores),
+        labels=None if labels is None else as_labels(labels),
+        kept=kept,
+        counts=counts,
+        iou_threshold=iou_threshold,
+        score_threshold=score_threshold,
+    )
+    return kept, counts
 
 
 _op = register(
     "nms_rotated(Tensor boxes, Tensor scores, float iou_threshold, Tensor? labels=None) -> Tensor",
-    _plain,
-    _fake,
+    kernel=_single,
+    fake=_fake,
 )
 _padded_op = register(
     "nms_rotated_padded(Tensor boxes, Tensor scores, float iou_threshold, Tensor? labels=None, *,"
     " float score_threshold, int max_detections) -> (Tensor, Tensor)",
-    _padded,
-    _allocate_padded,
+    kernel=_padded,
+    fake=_allocate_padded,
 )

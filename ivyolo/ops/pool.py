@@ -1,15 +1,17 @@
-"""The pyramid max-pool, and the Shuffle-SPP layer around it."""
+"""The pyramid max-pool, and the Shuffle-SPP layer around it.
+
+Spatial pyramid pooling is from He et al. (2015). Chaining one small window is YOLOv5's SPPF.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from ivyolo.ops import _checks, _native, reference
+from ivyolo.ops import _checks, reference
 from ivyolo.ops._backend import use_kernel
-from ivyolo.ops._native import addresses
-from ivyolo.ops._registry import below_autograd, register
+from ivyolo.ops._kernels import layer_kernels
+from ivyolo.ops._registry import NO_SECOND_DERIVATIVE, Gradient, register
 from ivyolo.ops._tensors import dense_like, is_channels_last, layout_of
 from ivyolo.ops.attention import ShuffleAttention
 from ivyolo.ops.conv import Conv
@@ -44,6 +46,9 @@ class ShuffleSPP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.attention(self.merge(pyramid_max_pool(self.reduce(x), self.kernel_size)))
 
+    def extra_repr(self) -> str:
+        return f"kernel_size={self.kernel_size}"
+
 
 def _empty_map(like: Tensor, channels: int) -> Tensor:
     batch, _, height, width = like.shape
@@ -58,12 +63,9 @@ def _allocate(x: Tensor, kernel_size: int = 5) -> Tensor:
 
 def _forward(x: Tensor, kernel_size: int = 5) -> Tensor:
     out = _allocate(x, kernel_size)
-    (x,) = dense_like(out, x)
-    channels_last, radius = is_channels_last(out), kernel_size // 2
-    if _native.on_gpu(x):
-        _native.load("triton").pyramid_max_pool(x, out, channels_last, radius)
-    else:
-        _native.call_cpu("pyramid_max_pool", x, *addresses(x, out), *x.shape, channels_last, radius)
+    layer_kernels(x).pyramid_max_pool(
+        x=dense_like(x, out), out=out, channels_last=is_channels_last(out), radius=kernel_size // 2
+    )
     return out
 
 
@@ -77,38 +79,35 @@ def _allocate_gradient(grad: Tensor, out: Tensor, kernel_size: int) -> Tensor:
 
 def _backward(grad: Tensor, out: Tensor, kernel_size: int) -> Tensor:
     grad_x = _allocate_gradient(grad, out, kernel_size)
-    grad, out = dense_like(grad_x, grad, out)
-    settings = is_channels_last(grad_x), kernel_size // 2
-    if _native.on_gpu(out):
-        _native.load("triton").pyramid_max_pool_backward(grad, out, grad_x, *settings)
-    else:
-        pointers = addresses(grad, out, grad_x)
-        _native.call_cpu("pyramid_max_pool_backward", out, *pointers, *grad_x.shape, *settings)
+    layer_kernels(out).pyramid_max_pool_backward(
+        grad=dense_like(grad, grad_x),
+        out=dense_like(out, grad_x),
+        grad_x=grad_x,
+        channels_last=is_channels_last(grad_x),
+        radius=kernel_size // 2,
+    )
     return grad_x
 
 
-class _Gradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel_size: int) -> Tensor:
-        out = below_autograd(_op, x, kernel_size)
-        ctx.kernel_size = kernel_size
-        ctx.save_for_backward(out)  # the next layer keeps it anyway
-        return out
+def _save(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+    _, ctx.kernel_size = inputs
+    ctx.save_for_backward(output)  # it begins with x, and the next layer keeps it anyway
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _backward_op(grad, *ctx.saved_tensors, ctx.kernel_size), None
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    (out,) = ctx.saved_tensors
+    return _backward_op(grad, out, ctx.kernel_size), None
 
 
 _op = register(
     "pyramid_max_pool(Tensor x, int kernel_size=5) -> Tensor",
-    _forward,
-    _allocate,
-    lambda x, kernel_size=5: _Gradient.apply(x, kernel_size),
+    kernel=_forward,
+    fake=_allocate,
+    gradient=Gradient(_save, _gradients, reference.pyramid_max_pool),
 )
 _backward_op = register(
     "_pyramid_max_pool_backward(Tensor grad, Tensor out, int kernel_size) -> Tensor",
-    _backward,
-    _allocate_gradient,
+    kernel=_backward,
+    fake=_allocate_gradient,
+    gradient=NO_SECOND_DERIVATIVE,
 )

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "assignment.h"
 #include "dtype.h"
 
 namespace ivyolo::cpu {
@@ -39,23 +40,14 @@ void pyramid_max_pool_backward(int threads, Dtype dtype, const void* grad, const
                                int64_t width, bool channels_last, int radius);
 
 // `parameters` are the channel weight and bias, then the spatial ones, each of length `k`.
-// `shares` is [batch, channels, 2]: each plane's part of the gradient of its weight and its bias.
+// `plane_grads` is [batch, channels, 2]: each plane's term in its weight's and bias's gradient.
 void shuffle_attention(int threads, Dtype dtype, const void* x, Addresses parameters, void* out,
                        int64_t batch, int64_t channels, int64_t pixels, bool channels_last,
                        int64_t k, double eps);
 void shuffle_attention_backward(int threads, Dtype dtype, const void* grad, const void* x,
-                                Addresses parameters, void* grad_x, void* shares, int64_t batch,
-                                int64_t channels, int64_t pixels, bool channels_last, int64_t k,
-                                double eps);
-
-// `x` is [rows, channels]. `statistics` is [2, channels], the mean and the biased variance, and
-// `grad_parameters` likewise, for the weight and the bias. Rows of `grad` lie `grad_pitch` apart.
-void batch_norm_silu(int threads, Dtype dtype, const void* x, const void* weight, const void* bias,
-                     void* out, void* statistics, int64_t rows, int64_t channels, double eps);
-void batch_norm_silu_backward(int threads, Dtype dtype, const void* grad, const void* x,
-                              const void* weight, const void* bias, const void* statistics,
-                              void* grad_x, void* grad_parameters, int64_t rows, int64_t channels,
-                              int64_t grad_pitch, double eps);
+                                Addresses parameters, void* grad_x, void* plane_grads,
+                                int64_t batch, int64_t channels, int64_t pixels, bool channels_last,
+                                int64_t k, double eps);
 
 // A channels-last map: its address, its channels, the elements from one pixel to the next, and 1
 // if it is half the size and is to be upsampled.
@@ -81,13 +73,6 @@ void nms(int threads, Dtype dtype, const void* boxes, Dtype score_dtype, const v
          const int64_t* labels, int64_t* kept, int64_t* counts, int64_t batch, int64_t count,
          int64_t limit, double iou_threshold, double score_threshold);
 
-// Fills `anchors`, `ious` and `alignments` [batch, target_count, top_k] with each target's best
-// anchors, padded with -1, 0 and 0. A target with a negative label sets its anchors in `ignored`
-// [batch, anchor_count] instead, which starts as zeros. See geometry/anchors.h for the grid.
-void pick_anchors(int threads, Dtype, const float* scores, const float* boxes, const float* targets,
-                  const int64_t* labels, int64_t* anchors, float* ious, float* alignments,
-                  int32_t* ignored, int64_t batch, int64_t anchor_count, int64_t classes,
-                  int64_t target_count, int top_k, int height, int width, int first_stride,
-                  int levels, float min_side);
+void pick_anchors(int threads, const PickArguments& arguments);
 
 }  // namespace ivyolo::cpu

@@ -61,8 +61,8 @@ void parallel_for([[maybe_unused]] int threads, int64_t tasks, [[maybe_unused]] 
     std::exception_ptr failure;  // one that left the region would end the process
 #pragma omp parallel num_threads(threads)
     try {
-      const int64_t team = omp_get_num_threads(), member = omp_get_thread_num();
-      const int64_t begin = tasks * member / team, end = tasks * (member + 1) / team;
+      const int64_t started = omp_get_num_threads(), thread = omp_get_thread_num();
+      const int64_t begin = tasks * thread / started, end = tasks * (thread + 1) / started;
       if (begin < end) body(begin, end);
     } catch (...) {
 #pragma omp critical

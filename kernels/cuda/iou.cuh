@@ -1,4 +1,4 @@
-// The IoU matrix, and paired IoU with its gradient.
+// IoU = intersection / (area1 + area2 - intersection): the matrix, and pairs with their gradient.
 #pragma once
 
 #include "cuda/launch.cuh"

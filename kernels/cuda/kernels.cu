@@ -8,9 +8,9 @@ namespace ivyolo::cuda {
 
 __global__ void probe_kernel() {}
 
-void probe(void* stream) { launch(probe_kernel, 1, 1, stream); }
+void probe(Stream stream) { launch(probe_kernel, 1, 1, stream); }
 
-void box_iou(void* stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
+void box_iou(Stream stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
              int64_t batch, int64_t rows, int64_t columns) {
   const int64_t row_tiles = ceil_div(rows, kWarp), column_tiles = ceil_div(columns, kIouThreads);
   with_box_type(dtype, [&](auto type) {
@@ -19,7 +19,7 @@ void box_iou(void* stream, Dtype dtype, const void* boxes1, const void* boxes2, 
   });
 }
 
-void paired_box_iou(void* stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
+void paired_box_iou(Stream stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
                     int64_t count) {
   with_box_type(dtype, [&](auto type) {
     launch(paired_iou_kernel<decltype(type)>, ceil_div(count, kIouThreads), kIouThreads, stream,
@@ -27,7 +27,7 @@ void paired_box_iou(void* stream, Dtype dtype, const void* boxes1, const void* b
   });
 }
 
-void paired_box_iou_backward(void* stream, Dtype dtype, const void* grad, const void* boxes1,
+void paired_box_iou_backward(Stream stream, Dtype dtype, const void* grad, const void* boxes1,
                              const void* boxes2, void* grad1, void* grad2, int64_t count) {
   with_box_type(dtype, [&](auto type) {
     launch(paired_iou_backward_kernel<decltype(type)>, ceil_div(count, kIouThreads), kIouThreads,
@@ -41,34 +41,29 @@ int64_t nms_workspace_bytes(Dtype dtype, int64_t batch, int64_t count) {
   return batch * (count * candidate + int64_t(sizeof(int64_t)));
 }
 
-void nms(void* stream, Dtype dtype, const void* boxes, const int64_t* order,
-         const int64_t* candidates, const int64_t* labels, void* workspace, int64_t* kept,
+void nms(Stream stream, Dtype dtype, const void* boxes, const int64_t* order,
+         const int64_t* candidate_counts, const int64_t* labels, void* workspace, int64_t* kept,
          int64_t* counts, int64_t batch, int64_t count, int64_t limit, double iou_threshold) {
   with_box_type(dtype, [&](auto type) {
     using T = decltype(type);
     auto* ranked = static_cast<Candidate<T>*>(workspace);
     auto* span_survivors = reinterpret_cast<int64_t*>(ranked + batch * count);
-    const Nms<T> state{ranked, span_survivors, order, candidates,      kept,
+    const Nms<T> state{ranked, span_survivors, order, candidate_counts, kept,
                        counts, count,          limit, T(iou_threshold)};
     const int64_t blocks = at_least(ceil_div(at_least(count, limit), kChunk), int64_t{1});
     launch(nms_gather_kernel<T>, batch * blocks, kChunk, stream, state, boxes, labels, blocks);
     for (int64_t span = 0; span < count; span += kSpan) {
-      launch(nms_settle_kernel<T>, batch, kChunk, stream, state, span);
+      launch(nms_span_kernel<T>, batch, kChunk, stream, state, span);
       const int64_t later = ceil_div(at_least(count - span - kSpan, int64_t{0}), kChunk);
-      launch(nms_strike_kernel<T>, batch * later, kChunk, stream, state, span, later);
+      launch(nms_suppress_later_kernel<T>, batch * later, kChunk, stream, state, span, later);
     }
   });
 }
 
-void pick_anchors(void* stream, Dtype, const float* scores, const float* boxes,
-                  const float* targets, const int64_t* labels, int64_t* anchors, float* ious,
-                  float* alignments, int32_t* ignored, int64_t batch, int64_t anchor_count,
-                  int64_t classes, int64_t target_count, int top_k, int height, int width,
-                  int first_stride, int levels, float min_side) {
-  launch(pick_anchors_kernel, ceil_div(batch * target_count * kWarp, kPickThreads), kPickThreads,
-         stream, scores, boxes, targets, labels, anchors, ious, alignments, ignored, batch,
-         anchor_count, classes, target_count, top_k,
-         AnchorGrid{height, width, first_stride, levels}, min_side);
+void pick_anchors(Stream stream, const PickArguments& arguments) {
+  const int64_t warps = arguments.batch * arguments.target_count;
+  launch(pick_anchors_kernel, ceil_div(warps * kWarp, kPickThreads), kPickThreads, stream,
+         arguments);
 }
 
 }  // namespace ivyolo::cuda

@@ -4,34 +4,32 @@
 
 #include <cstdint>
 
+#include "assignment.h"
 #include "dtype.h"
 
 namespace ivyolo::cuda {
 
-// Launches a kernel that does nothing, to learn whether the driver can run this build.
-void probe(void* stream);
+using Stream = std::uintptr_t;  // a cudaStream_t
 
-void box_iou(void* stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
+// Launches a kernel that does nothing, to learn whether the driver can run this build.
+void probe(Stream stream);
+
+void box_iou(Stream stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
              int64_t batch, int64_t rows, int64_t columns);
-void paired_box_iou(void* stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
+void paired_box_iou(Stream stream, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
                     int64_t count);
-void paired_box_iou_backward(void* stream, Dtype dtype, const void* grad, const void* boxes1,
+void paired_box_iou_backward(Stream stream, Dtype dtype, const void* grad, const void* boxes1,
                              const void* boxes2, void* grad1, void* grad2, int64_t count);
 
 int64_t nms_workspace_bytes(Dtype dtype, int64_t batch, int64_t count);
 
-// `order` [batch, count] lists each image's boxes best first, and its first `candidates` [batch]
-// take part. Fills `kept` [batch, limit], padded with -1, and `counts`. `labels` may be null, and
-// so may `candidates`, for all.
-void nms(void* stream, Dtype dtype, const void* boxes, const int64_t* order,
-         const int64_t* candidates, const int64_t* labels, void* workspace, int64_t* kept,
+// `order` [batch, count] lists each image's boxes best first. The first `candidate_counts` [batch]
+// of them take part, or all if that is null. Fills `kept` [batch, limit], padded with -1, and
+// `counts`. `labels` may be null.
+void nms(Stream stream, Dtype dtype, const void* boxes, const int64_t* order,
+         const int64_t* candidate_counts, const int64_t* labels, void* workspace, int64_t* kept,
          int64_t* counts, int64_t batch, int64_t count, int64_t limit, double iou_threshold);
 
-// As in cpu/kernels.h.
-void pick_anchors(void* stream, Dtype, const float* scores, const float* boxes,
-                  const float* targets, const int64_t* labels, int64_t* anchors, float* ious,
-                  float* alignments, int32_t* ignored, int64_t batch, int64_t anchor_count,
-                  int64_t classes, int64_t target_count, int top_k, int height, int width,
-                  int first_stride, int levels, float min_side);
+void pick_anchors(Stream stream, const PickArguments& arguments);
 
 }  // namespace ivyolo::cuda

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/kernels.h"
 #include "geometry/scalar.h"
 
 namespace ivyolo::cuda {
@@ -14,14 +15,14 @@ constexpr int kWarp = 32;
 
 // Every grid is one-dimensional, the only direction with room for any tensor that fits a GPU.
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, void* stream,
+void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Stream stream,
             Arguments... arguments) {
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::length_error("the input is too large for one CUDA launch");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(unsigned(blocks));
   config.blockDim = dim3(unsigned(threads));
-  config.stream = static_cast<cudaStream_t>(stream);
+  config.stream = reinterpret_cast<cudaStream_t>(stream);
   const cudaError_t status =
       cudaLaunchKernelEx(&config, kernel, static_cast<Parameters>(arguments)...);
   if (status != cudaSuccess) {

@@ -1,4 +1,4 @@
-// A rotated box with all that can be worked out before it meets another.
+// A rotated box, with the values that every IoU of it needs worked out once.
 #pragma once
 
 #include "geometry/scalar.h"

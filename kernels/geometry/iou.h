@@ -1,4 +1,6 @@
-// The IoU of two rotated boxes, with no branch, sort or array.
+// The IoU of two rotated boxes, with no branch, sort or array:
+//
+//   IoU = intersection / (area of A + area of B - intersection).
 //
 // In the frame of box A, which is then [-a, a] x [-b, b], clamping a point to A maps the outline
 // of B onto the outline of the intersection. So the area is the integral of clamp(x) d clamp(y)
@@ -95,8 +97,8 @@ IVYOLO_INLINE Box<T> choose(bool first, const Box<T>& a, const Box<T>& b) {
 
 template <class T>
 IVYOLO_INLINE T iou(const Box<T>& a, const Box<T>& b) {
-  // The longer box gives the frame. Seen aslant, a long thin box would lose its width to the
-  // rounding of its far corners.
+  // The longer box gives the frame. In another box's frame, a long thin box would lose its width
+  // to the rounding of its far corners.
   const bool a_is_longer = at_least(a.half_w, a.half_h) >= at_least(b.half_w, b.half_h);
   const Box<T> frame = choose(a_is_longer, a, b), other = choose(a_is_longer, b, a);
   const T value = iou(in_frame_of(frame, other, frame.scale));

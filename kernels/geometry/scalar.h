@@ -1,5 +1,6 @@
 // Scalar arithmetic that rounds alike on the CPU and the GPU, and that vectorises.
-// It needs -ffp-contract=off (--fmad=false): a multiply-add is fused only where it is written so.
+// It rounds alike in the files that setup.py builds with exact rounding, where a multiply-add is
+// fused only if it is written as fma.
 #pragma once
 
 #include <cmath>

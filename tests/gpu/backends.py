@@ -4,6 +4,7 @@ On a machine with a GPU, ``triton`` and ``cuda`` are that GPU. Without one they 
 interpreter and the CUDA source built for the CPU, behind the same ops and launchers.
 """
 
+import contextlib
 import importlib.util
 import subprocess
 import sys
@@ -67,11 +68,7 @@ def pretend_gpu(monkeypatch, cuda=None):
     monkeypatch.setattr(_native, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(_native, "has_tensor_cores", lambda tensor: True)
     monkeypatch.setattr(_native, "load", lambda name: cuda if name == "cuda" else load(name))
-    monkeypatch.setattr(
-        _native,
-        "call_cuda",
-        lambda name, data, *rest: getattr(cuda, name)(0, _native.DTYPE_CODES[data.dtype], *rest),
-    )
+    monkeypatch.setattr(_native, "current_stream", lambda tensor: contextlib.nullcontext(0))
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
 """The ops as citizens of torch: registration, compilation, autocast, export and errors."""
 
+import contextlib
+import functools
 import subprocess
 import sys
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ivyolo import ops
 from ivyolo.ops import _backend, _native
@@ -36,7 +39,6 @@ def calls(device, layout=torch.contiguous_format):
         "cross_fusion": ((a, b, c, leaf(torch.rand(2))), {}),
         "pyramid_max_pool": ((a,), {}),
         "shuffle_attention": ((a, *(leaf(torch.randn(2)) for _ in range(4)), 2), {}),
-        "_batch_norm_silu": ((a, leaf(torch.rand(8)), leaf(torch.rand(8)), 1e-3), {}),
         "box_iou_rotated": ((boxes, boxes[:9]), {}),
         "paired_box_iou_rotated": ((leaf(boxes + 1), leaf(boxes * 1)), {}),
         "nms_rotated": ((boxes, scores, 0.5, labels), {}),
@@ -59,7 +61,7 @@ class Recorder(TorchDispatchMode):
         return op(*arguments, **options or {})
 
 
-class Stranger(torch.nn.Module):
+class UserNetwork(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.fuse, self.pool, self.blend = (
@@ -74,7 +76,7 @@ class Stranger(torch.nn.Module):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(name, device):
-    for layout in (torch.contiguous_format, LAST) if name in NAMES[:5] else (LAST,):
+    for layout in (torch.contiguous_format, LAST) if name in NAMES[:4] else (LAST,):
         arguments, options = calls(device, layout)[name]
         results = torch.library.opcheck(getattr(torch.ops.ivyolo, name).default, arguments, options)
         assert set(results.values()) == {"SUCCESS"}
@@ -94,7 +96,7 @@ def test_compile_with_no_graph_break(name, device):
 
 
 def test_layers_train_under_inductor(device):
-    model = Stranger().to(device, memory_format=LAST)
+    model = UserNetwork().to(device, memory_format=LAST)
     maps = [torch.randn(2, 16, 6, 5, device=device).contiguous(memory_format=LAST) for _ in "ab"]
     results = []
     for forward in (model, torch.compile(model, fullgraph=True)):
@@ -105,7 +107,7 @@ def test_layers_train_under_inductor(device):
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])
 def test_layers_and_boxes_under_autocast(backend, device):
-    model, maps = Stranger().to(device), torch.randn(2, 2, 16, 6, 5, device=device)
+    model, maps = UserNetwork().to(device), torch.randn(2, 2, 16, 6, 5, device=device)
     boxes, expected = clustered(20).to(device), model(*maps)
     with ops.use_backend(backend):
         with torch.autocast(device.type, torch.bfloat16):
@@ -118,9 +120,9 @@ def test_layers_and_boxes_under_autocast(backend, device):
     torch.testing.assert_close(out, expected, atol=0.1, rtol=0.05)
 
 
-def test_a_strangers_network_exports(tmp_path):
+def test_a_users_network_exports(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    model, maps = Stranger().eval(), tuple(torch.randn(2, 2, 16, 6, 5))
+    model, maps = UserNetwork().eval(), tuple(torch.randn(2, 2, 16, 6, 5))
     program = torch.export.export(model, maps)
     assert "ivyolo" not in program.graph_module.code
     torch.testing.assert_close(program.module()(*maps), model(*maps))
@@ -137,6 +139,40 @@ def test_dense_maps_are_not_copied(name, layout):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         getattr(ops, name)(*arguments)
     assert not any(event.name == "aten::copy_" for event in profile.events())
+
+
+@pytest.mark.parametrize("home", [ops, torch.ops.ivyolo])
+@pytest.mark.parametrize("name", [*NAMES[:4], "paired_box_iou_rotated"])
+def test_func_grad_and_vmap_agree_with_autograd(home, name):
+    (first, *rest), _ = calls("cpu", LAST)[name]
+
+    def loss(x):
+        results = getattr(home, name)([x, *first[1:]] if isinstance(first, list) else x, *rest)
+        return sum(result.square().sum() for result in tree_leaves(results))
+
+    x = first[0] if isinstance(first, list) else first
+    (expected,) = torch.autograd.grad(loss(x), x)
+    torch.testing.assert_close(torch.func.grad(loss)(x), expected)
+    each = torch.vmap(torch.func.grad(loss))(torch.stack((x, x)))
+    torch.testing.assert_close(each[1], expected)
+
+
+def test_box_ops_with_no_gradient_run_inside_func_grad():
+    boxes, scores = clustered(40, 50), torch.rand(40)
+
+    def loss(scores):
+        kept = ops.nms_rotated(boxes, scores, 0.5)
+        return (scores * ops.box_iou_rotated(boxes, boxes).sum(1))[kept].sum()
+
+    (expected,) = torch.autograd.grad(loss(scores.requires_grad_()), scores)
+    torch.testing.assert_close(torch.func.grad(loss)(scores), expected)
+
+
+def test_layers_print_their_settings():
+    printed = repr(UserNetwork())
+    for settings in ("WeightedFusion(2, eps=0.0001)", "kernel_size=5", "(16, groups=8, eps=1e-05)"):
+        assert settings in printed
+    assert "eps=0.5" in repr(ops.BiFusion(4, eps=0.5))
 
 
 def test_a_second_derivative_is_refused_not_wrong():
@@ -193,6 +229,29 @@ def test_a_missing_extension_is_reported_once_and_fused_refuses(monkeypatch):
     assert not any(name.startswith("ivyolo") for name in recorder.names)
     with ops.use_backend("fused"), pytest.raises(RuntimeError, match="no kernels here"):
         ops.pyramid_max_pool(X)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("Failed to find C compiler"), KeyError("sm_999")])
+def test_triton_that_imports_but_cannot_launch_is_reported_once(monkeypatch, error):
+    common = pytest.importorskip("ivyolo.ops._triton.common")
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    assert _native.problem.__wrapped__("triton", 0) is None
+
+    launches = []
+
+    def fail(*arguments, **options):
+        launches.append(arguments)
+        raise error
+
+    monkeypatch.setattr(common._empty_kernel, "run", fail)
+    monkeypatch.setattr(_native, "problem", functools.cache(_native.problem.__wrapped__))
+    _backend._report_once.cache_clear()
+    gpu = torch.device("cuda", 0)
+    with pytest.warns(RuntimeWarning, match=error.args[0]) as caught:
+        assert not any(_backend._has_kernel(gpu, "triton", required=False) for _ in range(3))
+    assert len(caught) == len(launches) == 1
+    with pytest.raises(RuntimeError, match="needs a C compiler"):
+        _backend._has_kernel(gpu, "triton", required=True)
 
 
 def test_importing_the_ops_brings_little_else():

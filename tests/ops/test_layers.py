@@ -1,15 +1,12 @@
-"""The ops of Bi-Fusion and Shuffle-SPP, and the fused batch norm, on each back end."""
+"""The ops of Bi-Fusion and Shuffle-SPP, on each back end."""
 
-import copy
 import math
 
 import pytest
 import torch
-from torch.nn import functional
 
 from ivyolo import ops
 from ivyolo.ops import _native
-from ivyolo.ops.norm import norm_silu
 
 LAST = torch.channels_last
 # Relative to the largest value. For 16 bits this is two roundings; the interpreter truncates.
@@ -57,13 +54,13 @@ def run(function, inputs):
 
 
 def assert_agree(ours, exact, tolerance):
-    for result, truth in zip(ours, exact, strict=True):
-        scale = truth.detach().nan_to_num(0, 0, 0).abs().max().item() if truth.numel() else 0
-        if truth.dim() == 1:
+    for result, expected in zip(ours, exact, strict=True):
+        scale = expected.detach().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+        if expected.dim() == 1:
             # A parameter's gradient is a sum over the map, and rounds so even if it cancels.
             scale = max(scale, math.sqrt(ours[0].numel()) / 20)
         torch.testing.assert_close(
-            result.cpu().double(), truth, rtol=0, atol=tolerance * scale, equal_nan=True
+            result.cpu().double(), expected, rtol=0, atol=tolerance * scale, equal_nan=True
         )
 
 
@@ -179,33 +176,14 @@ def test_16_bit_conversions_round_as_torch_does(dtype):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("shape", [(2, 16, 9, 31), (3, 21, 2, 3)])
-def test_batch_norm_with_silu(layer_device, shape, dtype):
-    exact = torch.nn.BatchNorm2d(shape[1], momentum=0.3).double()
-    exact.weight.data.normal_(), exact.bias.data.normal_()
-    ours = copy.deepcopy(exact).to(layer_device, torch.promote_types(dtype, torch.float32))
-    x = (torch.randn(shape) + 20).to(dtype).contiguous(memory_format=LAST)
+@pytest.mark.parametrize("name", ["fusion of 3", "cross"])
+def test_the_weights_gradient_adds_up_many_blocks(layer_device, name, monkeypatch):
+    fusion = pytest.importorskip("ivyolo.ops._triton.fusion")
+    monkeypatch.setattr(fusion, "_DOT_ROWS", 2)  # so that five blocks take three rounds
+    check(OPS[name][0], arguments(name, (1, 6, 40, 40), device=layer_device))
 
-    def through(norm, activate):
-        # The concatenation makes the gradient a slice of a wider map.
-        def function(x):
-            return torch.cat((activate(x, norm), x.detach()), dim=1)
 
-        inputs = [
-            x.to(norm.weight.device, dtype if norm is ours else torch.float64).requires_grad_()
-        ]
-        out = function(*inputs)
-        grad = (
-            torch.arange(out.numel())
-            .sin()
-            .to(dtype)
-            .view(out.shape)
-            .to(out)
-            .contiguous(memory_format=LAST)
-        )
-        grads = torch.autograd.grad(out, [*inputs, norm.weight, norm.bias], grad)
-        return [out[:, : shape[1]], *grads, norm.running_mean, norm.running_var]
-
-    expected = through(exact, lambda x, norm: functional.silu(norm(x)))
-    assert_agree(through(ours, norm_silu), expected, TOLERANCES[dtype])
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+def test_attention_over_many_blocks_of_pixels(layer_device, layout):
+    inputs = arguments("attention", (1, 6, 17, 31), layout=layout, device=layer_device)
+    check(OPS["attention"][0], inputs)

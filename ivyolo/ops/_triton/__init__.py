@@ -1,10 +1,11 @@
-"""Triton kernels and their launchers. Callers pass checked, dense tensors and own the outputs.
+"""The ``LayerKernels`` of a GPU (see ``ops/_kernels.py``): Triton kernels and their launchers.
 
 Launch settings depend on the dtype, the layout and the channels alone, so a new image size does
 not recompile. No kernel uses atomics: sums have a fixed order, and repeat from run to run.
 """
 
 from ivyolo.ops._triton.attention import shuffle_attention, shuffle_attention_backward
+from ivyolo.ops._triton.common import probe
 from ivyolo.ops._triton.conv import conv_silu
 from ivyolo.ops._triton.fusion import (
     cross_fusion,
@@ -21,6 +22,7 @@ __all__ = [
     "conv_silu",
     "cross_fusion",
     "cross_fusion_backward",
+    "probe",
     "pyramid_max_pool",
     "pyramid_max_pool_backward",
     "shuffle_attention",

@@ -1,36 +1,40 @@
-"""Shuffle attention.
+"""Shuffle attention. With the mean and the variance taken over a channel's pixels,
 
-Either kind of gate is sigmoid(slope * (x - mean) + offset), with a slope of zero for the channel
-gate. A program takes a block of output channels of one image through all their pixels. It reads
-them again for each pass, from the cache, and the shuffle is only a matter of where.
+    channel gate: out = x * sigmoid(weight * mean + bias)
+    spatial gate: out = x * sigmoid(weight * (x - mean) / sqrt(variance + eps) + bias)
+
+and output channel 2i + j is input channel j * C/2 + i.
+
+Either gate is sigmoid(slope * (x - mean) + offset), with a slope of zero for the channel gate. A
+program takes a block of output channels of one image through all their pixels. It reads them again
+for each pass, from the cache. The shuffle only changes the addresses that it reads.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ivyolo.ops._triton.common import launch, load, place, program_tile
+from ivyolo.ops._triton.common import element_offset, launch, load, program_tile
 
 
 @triton.jit
 def _read(
-    x: tl.tensor, tile: tl.tuple, first: tl.tensor, C: tl.constexpr, LAST: tl.constexpr
+    x: tl.tensor, tile: tl.tuple, first: tl.tensor, C: tl.constexpr, CHANNELS_LAST: tl.constexpr
 ) -> tl.tuple:
-    """A block of pixels of an unshuffled map, in the order of the output's channels."""
-    image, out_channel, halves, steps, pixels = tile
-    pixel = first + steps
-    if LAST:
+    """A block of pixels of ``x`` in shuffled order, with its offsets in the output and its mask."""
+    image, out_channel, half_channel, pixel_steps, pixels = tile
+    pixel = first + pixel_steps
+    if CHANNELS_LAST:
         # Two whole runs of channels, so that the loads are vectors.
-        offsets = place(image, halves, pixel, pixels, C, LAST)
-        mask = (halves < C // 2) & (pixel < pixels)
+        offsets = element_offset(image, half_channel, pixel, pixels, C, CHANNELS_LAST)
+        mask = (half_channel < C // 2) & (pixel < pixels)
         values = tl.interleave(load(x + offsets, mask), load(x + offsets + C // 2, mask))
     else:
-        offsets = place(image, _source(out_channel, C), pixel, pixels, C, LAST)
+        offsets = element_offset(image, _source(out_channel, C), pixel, pixels, C, CHANNELS_LAST)
         values = load(x + offsets, (out_channel < C) & (pixel < pixels))
-    shuffled = place(image, out_channel, pixel, pixels, C, LAST)
+    shuffled = element_offset(image, out_channel, pixel, pixels, C, CHANNELS_LAST)
     return values, shuffled, (out_channel < C) & (pixel < pixels)
 
 
@@ -41,19 +45,19 @@ def _write(
     tile: tl.tuple,
     first: tl.tensor,
     C: tl.constexpr,
-    LAST: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
 ) -> None:
     """The reverse of ``_read``."""
-    image, out_channel, halves, steps, pixels = tile
-    pixel = first + steps
-    if LAST:
-        offsets = place(image, halves, pixel, pixels, C, LAST)
-        mask = (halves < C // 2) & (pixel < pixels)
+    image, out_channel, half_channel, pixel_steps, pixels = tile
+    pixel = first + pixel_steps
+    if CHANNELS_LAST:
+        offsets = element_offset(image, half_channel, pixel, pixels, C, CHANNELS_LAST)
+        mask = (half_channel < C // 2) & (pixel < pixels)
         low, high = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
         tl.store(x + offsets, low, mask=mask)
         tl.store(x + offsets + C // 2, high, mask=mask)
     else:
-        offsets = place(image, _source(out_channel, C), pixel, pixels, C, LAST)
+        offsets = element_offset(image, _source(out_channel, C), pixel, pixels, C, CHANNELS_LAST)
         tl.store(x + offsets, values, mask=(out_channel < C) & (pixel < pixels))
 
 
@@ -66,9 +70,11 @@ def _source(out_channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def _tile(
     pixels: tl.tensor, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr
 ) -> tl.tuple:
+    """This program's image, its output channels, the input channels that they interleave (counted
+    within one half), the steps of a block of pixels, and the number of pixels."""
     out_channel, image = program_tile(C, BLOCK_C)
-    halves, _ = program_tile(C // 2, BLOCK_C // 2)
-    return image, out_channel, halves, tl.arange(0, BLOCK_P)[:, None], pixels
+    half_channel, _ = program_tile(C // 2, BLOCK_C // 2)
+    return image, out_channel, half_channel, tl.arange(0, BLOCK_P)[:, None], pixels
 
 
 @triton.jit
@@ -77,16 +83,18 @@ def _gates(
     parameters: tl.tuple,
     tile: tl.tuple,
     C: tl.constexpr,
-    LAST: tl.constexpr,
-    K: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> tl.tuple:
-    out_channel, pixels = tile[1], tile[4]
+    """Each channel's kind of gate, its weight, its statistics, and its slope and offset."""
+    _image, out_channel, _half_channel, pixel_steps, pixels = tile
+    channel_weight, channel_bias, spatial_weight, spatial_bias = parameters
     channel = _source(out_channel, C)
-    spatial, index = channel // K % 2 == 1, channel % K
-    weight = tl.where(spatial, tl.load(parameters[2] + index), tl.load(parameters[0] + index))
-    bias = tl.where(spatial, tl.load(parameters[3] + index), tl.load(parameters[1] + index))
+    spatial, index = channel // GATE_WIDTH % 2 == 1, channel % GATE_WIDTH
+    weight = tl.where(spatial, tl.load(spatial_weight + index), tl.load(channel_weight + index))
+    bias = tl.where(spatial, tl.load(spatial_bias + index), tl.load(channel_bias + index))
 
     # Welford's update in each lane, then one merge of the lanes.
     count = tl.zeros((BLOCK_P, 1), weight.dtype)
@@ -94,8 +102,8 @@ def _gates(
     squares = tl.zeros_like(means)
     first = tl.zeros((), tl.int64)
     while first < pixels:
-        values, _, mask = _read(x, tile, first, C, LAST)
-        count += (first + tile[3] < pixels).to(weight.dtype)
+        values, _, mask = _read(x, tile, first, C, CHANNELS_LAST)
+        count += (first + pixel_steps < pixels).to(weight.dtype)
         change = tl.where(mask, values - means, 0.0)
         means += change * (1 / (first // BLOCK_P + 1).to(weight.dtype))
         squares += change * (values - means)
@@ -116,19 +124,19 @@ def _forward_kernel(
     out: tl.tensor,
     pixels: tl.tensor,
     C: tl.constexpr,
-    LAST: tl.constexpr,
-    K: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
     tile = _tile(pixels, C, BLOCK_P, BLOCK_C)
     _spatial, _weight, mean, _inverse_std, slope, offset = _gates(
-        x, parameters, tile, C, LAST, K, EPS, BLOCK_P
+        x, parameters, tile, C, CHANNELS_LAST, GATE_WIDTH, EPS, BLOCK_P
     )
     first = tl.zeros((), tl.int64)
     while first < pixels:
-        values, shuffled, mask = _read(x, tile, first, C, LAST)
+        values, shuffled, mask = _read(x, tile, first, C, CHANNELS_LAST)
         tl.store(out + shuffled, values * tl.sigmoid(slope * (values - mean) + offset), mask=mask)
         first += BLOCK_P
 
@@ -148,77 +156,106 @@ def _backward_kernel(
     x: tl.tensor,
     parameters: tl.tuple,
     grad_x: tl.tensor,
-    shares: tl.tensor,
+    plane_grads: tl.tensor,
     pixels: tl.tensor,
     C: tl.constexpr,
-    LAST: tl.constexpr,
-    K: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
     tile = _tile(pixels, C, BLOCK_P, BLOCK_C)
     spatial, weight, mean, inverse_std, slope, offset = _gates(
-        x, parameters, tile, C, LAST, K, EPS, BLOCK_P
+        x, parameters, tile, C, CHANNELS_LAST, GATE_WIDTH, EPS, BLOCK_P
     )
     offset_sums = tl.zeros((BLOCK_P, BLOCK_C), weight.dtype)
     slope_sums = tl.zeros_like(offset_sums)
     first = tl.zeros((), tl.int64)
     while first < pixels:
-        values, shuffled, mask = _read(x, tile, first, C, LAST)
-        direct, by_logit = _local_gradients(
+        values, shuffled, mask = _read(x, tile, first, C, CHANNELS_LAST)
+        direct, grad_logit = _local_gradients(
             values, load(grad + shuffled, mask), mean, slope, offset
         )
-        offset_sums += by_logit
-        slope_sums += by_logit * (values - mean)
+        offset_sums += grad_logit
+        slope_sums += grad_logit * (values - mean)
         first += BLOCK_P
-    by_offset = tl.sum(offset_sums, axis=0, keep_dims=True)
-    by_slope = tl.sum(slope_sums, axis=0, keep_dims=True)
+    grad_offset = tl.sum(offset_sums, axis=0, keep_dims=True)
+    grad_slope = tl.sum(slope_sums, axis=0, keep_dims=True)
 
-    image, out_channel = tile[0], tile[1]
-    own_shares = shares + 2 * (image * C + _source(out_channel, C))
-    by_weight = tl.where(spatial, by_slope * inverse_std, by_offset * mean)
-    tl.store(own_shares, by_weight, mask=out_channel < C)
-    tl.store(own_shares + 1, by_offset, mask=out_channel < C)
+    image, out_channel, _half_channel, _pixel_steps, _pixels = tile
+    plane_grad = plane_grads + 2 * (image * C + _source(out_channel, C))
+    grad_weight = tl.where(spatial, grad_slope * inverse_std, grad_offset * mean)
+    tl.store(plane_grad, grad_weight, mask=out_channel < C)
+    tl.store(plane_grad + 1, grad_offset, mask=out_channel < C)
 
-    # What reaches x through its mean and its variance.
-    constant = tl.where(spatial, -slope, weight) * by_offset / pixels
-    linear = -slope * inverse_std * inverse_std * by_slope / pixels
+    # The gradient that reaches x through its mean and its variance.
+    constant = tl.where(spatial, -slope, weight) * grad_offset / pixels
+    linear = -slope * inverse_std * inverse_std * grad_slope / pixels
     first = tl.zeros((), tl.int64)
     while first < pixels:
-        values, shuffled, mask = _read(x, tile, first, C, LAST)
-        direct, by_logit = _local_gradients(
+        values, shuffled, mask = _read(x, tile, first, C, CHANNELS_LAST)
+        direct, grad_logit = _local_gradients(
             values, load(grad + shuffled, mask), mean, slope, offset
         )
-        result = direct + slope * by_logit + constant + linear * (values - mean)
-        _write(grad_x, result, tile, first, C, LAST)
+        result = direct + slope * grad_logit + constant + linear * (values - mean)
+        _write(grad_x, result, tile, first, C, CHANNELS_LAST)
         first += BLOCK_P
 
 
-def _launch(kernel: triton.JITFunction, tensors: tuple[Any, ...], sizes: tuple[Any, ...]) -> None:
-    batch, channels, pixels, channels_last, width, eps = sizes
-    block_p, block_c, warps = (64, 32, 8) if channels_last else (256, 2, 4)
+def _launch(
+    kernel: triton.JITFunction,
+    *,
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    channels_last: bool,
+    eps: float,
+    **tensors: Tensor,
+) -> None:
+    batch, channels, height, width = x.shape
+    block_channels = 32 if channels_last else 2
     launch(
         kernel,
-        batch * triton.cdiv(channels, block_c) if pixels else 0,
-        *tensors,
-        *(pixels, channels, channels_last, width, eps, block_p, block_c),
-        num_warps=warps,
+        batch * triton.cdiv(channels, block_channels) if height * width else 0,
+        x=x,
+        parameters=tuple(parameters),
+        **tensors,
+        pixels=height * width,
+        C=channels,
+        CHANNELS_LAST=channels_last,
+        GATE_WIDTH=len(parameters[0]),
+        EPS=eps,
+        BLOCK_P=64 if channels_last else 256,
+        BLOCK_C=block_channels,
+        num_warps=8 if channels_last else 4,
     )
 
 
-def shuffle_attention(x: Tensor, parameters: Sequence[Tensor], out: Tensor, *sizes: Any) -> None:
-    """``sizes`` are batch, channels, pixels, channels-last, the parameters' length and eps."""
-    _launch(_forward_kernel, (x, tuple(parameters), out), sizes)
+def shuffle_attention(
+    *, x: Tensor, parameters: Sequence[Tensor], out: Tensor, channels_last: bool, eps: float
+) -> None:
+    _launch(
+        _forward_kernel, x=x, parameters=parameters, out=out, channels_last=channels_last, eps=eps
+    )
 
 
 def shuffle_attention_backward(
+    *,
     grad: Tensor,
     x: Tensor,
     parameters: Sequence[Tensor],
     grad_x: Tensor,
-    shares: Tensor,
-    *sizes: Any,
+    plane_grads: Tensor,
+    channels_last: bool,
+    eps: float,
 ) -> None:
-    """``shares`` is [batch, channels, 2]: each plane's gradient of its weight and its bias."""
-    _launch(_backward_kernel, (grad, x, tuple(parameters), grad_x, shares), sizes)
+    _launch(
+        _backward_kernel,
+        grad=grad,
+        x=x,
+        parameters=parameters,
+        grad_x=grad_x,
+        plane_grads=plane_grads,
+        channels_last=channels_last,
+        eps=eps,
+    )

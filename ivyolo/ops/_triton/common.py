@@ -7,16 +7,27 @@ import triton
 import triton.language as tl
 
 
-def launch(kernel: Any, programs: int, first: torch.Tensor, *arguments: Any, **meta: Any) -> None:
-    """Run ``programs`` programs on the device of ``first``, the kernel's first argument."""
+def launch(kernel: Any, programs: int, *positional: Any, **arguments: Any) -> None:
+    """Run ``programs`` programs, on the device of the first argument, which is a tensor."""
     if programs:
+        first = positional[0] if positional else next(iter(arguments.values()))
         with torch.cuda.device(first.get_device()):
-            kernel[(programs,)](first, *arguments, **meta)
+            kernel[(programs,)](*positional, **arguments)
+
+
+@triton.jit
+def _empty_kernel(unused: tl.tensor) -> None:
+    pass
+
+
+def probe() -> None:
+    """Compile and launch a kernel on the current GPU, which raises if Triton cannot work there."""
+    _empty_kernel[(1,)](unused=0)
 
 
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0.0) -> tl.tensor:
-    """Load in the type in which sums are taken."""
+    """Load as float32, or as float64 if the data is."""
     values = tl.load(pointers, mask=mask, other=other)
     if values.dtype != tl.float64:
         values = values.to(tl.float32)
@@ -25,14 +36,14 @@ def load(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0.0) -> tl.
 
 @triton.jit
 def program_tile(CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr) -> tl.tuple:
-    """Split the program's number into a block of channels, as a row, and what remains."""
+    """This program's channels ``[1, BLOCK_C]``, and its index among the programs that have them."""
     blocks: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
     channel = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
     return channel[None, :], (tl.program_id(0) // blocks).to(tl.int64)
 
 
 @triton.jit
-def place(
+def element_offset(
     image: tl.tensor,
     channel: tl.tensor,
     pixel: tl.tensor,

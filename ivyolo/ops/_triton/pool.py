@@ -1,8 +1,11 @@
-"""The pyramid max-pool.
+"""The pyramid max-pool. With pool the maximum over a window of 2R + 1 pixels a side,
 
-Forward, the three pools are windows of 1, 2 and 3 radii on the input. A program walks down a strip
-of columns and keeps the latest rows' maxima in registers. Backward, ties make the chain matter: one
-kernel notes each window's winner, and three more pass the gradient down a level each.
+    out = cat(x, pool(x), pool(pool(x)), pool(pool(pool(x))))
+
+Forward, the three pools are windows of radius R, 2R and 3R on x. A program walks down a strip of
+columns and keeps the latest rows' maxima in registers. Backward, the pools must be taken one by
+one, so that ties go where torch sends them: one kernel stores each window's argmax, and three more
+launches pass the gradient down a level each.
 """
 
 import torch
@@ -11,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ivyolo.ops._tensors import acc_dtype
-from ivyolo.ops._triton.common import launch, load, place, program_tile
+from ivyolo.ops._triton.common import element_offset, launch, load, program_tile
 
 _LOWEST = tl.constexpr(float("-inf"))
 _STRIP_ROWS = 32
@@ -46,7 +49,7 @@ def _forward_kernel(
     height: tl.tensor,
     width: tl.tensor,
     C: tl.constexpr,
-    LAST: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
     R: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_W: tl.constexpr,
@@ -67,13 +70,13 @@ def _forward_kernel(
     third = _repeated(lowest, 6 * R)
     row = tl.maximum(top - 3 * R, 0)
     while row < bottom + 3 * R:
-        source = x + place(image, channel, row * width + column, pixels, C, LAST)
+        source = x + element_offset(image, channel, row * width + column, pixels, C, CHANNELS_LAST)
         readable = inside & (row < height)
         maxima: tl.tuple = (load(source, readable, _LOWEST),)
         for level in tl.static_range(3):
             widest = maxima[level]
             for tap in tl.static_range(level * R + 1, level * R + R + 1):
-                step = tap * C if LAST else tap
+                step = tap * C if CHANNELS_LAST else tap
                 left = load(source - step, readable & (column >= tap), _LOWEST)
                 right = load(source + step, readable & (column + tap < width), _LOWEST)
                 widest = _larger(widest, _larger(left, right))
@@ -85,7 +88,9 @@ def _forward_kernel(
         results = maxima[0], once, twice, thrice
         for level in tl.static_range(4):
             centre = row - level * R
-            target = place(image, level * C + channel, centre * width + column, pixels, 4 * C, LAST)
+            target = element_offset(
+                image, level * C + channel, centre * width + column, pixels, 4 * C, CHANNELS_LAST
+            )
             tl.store(
                 out + target, results[level], mask=inside & (centre >= top) & (centre < bottom)
             )
@@ -109,101 +114,144 @@ def _elements(
 
 
 @triton.jit(do_not_specialize=["height", "width"])
-def _winners_kernel(
-    winners: tl.tensor,
+def _argmax_kernel(
+    argmax: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     C: tl.constexpr,
-    LAST: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
     R: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """For the first 3C channels of ``out``, number the first tap that has its window's maximum."""
+    """For the first 3C channels of ``out``, store the first tap that has its window's maximum."""
     image, channel, pixel, pixels, inside = _elements(height, width, 3 * C, BLOCK_P, BLOCK_C)
     row, column = (pixel // width).to(tl.int32), (pixel % width).to(tl.int32)
-    best = load(out + place(image, C + channel, pixel, pixels, 4 * C, LAST), inside)
-    winner = tl.full((BLOCK_P, BLOCK_C), -1, tl.int32)
+    best = load(
+        out + element_offset(image, C + channel, pixel, pixels, 4 * C, CHANNELS_LAST), inside
+    )
+    best_tap = tl.full((BLOCK_P, BLOCK_C), -1, tl.int32)
     for down in range(-R, R + 1):
         has_row = inside & (row + down >= 0) & (row + down < height)
         for across in tl.static_range(-R, R + 1):
             exists = has_row & (column + across >= 0) & (column + across < width)
             tap = pixel + down * width + across
-            value = load(out + place(image, channel, tap, pixels, 4 * C, LAST), exists)
-            wins = exists & (winner < 0) & ((value == best) | (value != value))
-            winner = tl.where(wins, (down + R) * (2 * R + 1) + across + R, winner)
-    tl.store(winners + place(image, channel, pixel, pixels, 3 * C, LAST), winner, mask=inside)
+            value = load(
+                out + element_offset(image, channel, tap, pixels, 4 * C, CHANNELS_LAST), exists
+            )
+            wins = exists & (best_tap < 0) & ((value == best) | (value != value))
+            best_tap = tl.where(wins, (down + R) * (2 * R + 1) + across + R, best_tap)
+    tl.store(
+        argmax + element_offset(image, channel, pixel, pixels, 3 * C, CHANNELS_LAST),
+        best_tap,
+        mask=inside,
+    )
 
 
 @triton.jit(do_not_specialize=["level", "height", "width"])
-def _route_kernel(
+def _level_backward_kernel(
     result: tl.tensor,
     above: tl.tensor,
     grad: tl.tensor,
-    winners: tl.tensor,
+    argmax: tl.tensor,
     level: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     ABOVE_C: tl.constexpr,
     C: tl.constexpr,
-    LAST: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
     R: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """A level's whole gradient: its own, and the last C channels of ``above`` where it won."""
+    """A level's gradient: its part of ``grad``, plus the next level's wherever it is the argmax.
+
+    The next level's gradient is the last C channels of ``above``.
+    """
     image, channel, pixel, pixels, inside = _elements(height, width, C, BLOCK_P, BLOCK_C)
     row, column = (pixel // width).to(tl.int32), (pixel % width).to(tl.int32)
-    own = level * C + channel
-    total = load(grad + place(image, own, pixel, pixels, 4 * C, LAST), inside)
+    level_channel = level * C + channel
+    total = load(
+        grad + element_offset(image, level_channel, pixel, pixels, 4 * C, CHANNELS_LAST), inside
+    )
     for down in range(-R, R + 1):
         has_row = inside & (row - down >= 0) & (row - down < height)
         for across in tl.static_range(-R, R + 1):
             exists = has_row & (column - across >= 0) & (column - across < width)
             window = pixel - down * width - across
-            noted = winners + place(image, own, window, pixels, 3 * C, LAST)
-            won = tl.load(noted, mask=exists, other=-1) == (down + R) * (2 * R + 1) + across + R
-            share = above + place(image, ABOVE_C - C + channel, window, pixels, ABOVE_C, LAST)
-            total += tl.where(won, load(share, exists), 0.0)
-    tl.store(result + place(image, channel, pixel, pixels, C, LAST), total, mask=inside)
+            stored = argmax + element_offset(
+                image, level_channel, window, pixels, 3 * C, CHANNELS_LAST
+            )
+            won = tl.load(stored, mask=exists, other=-1) == (down + R) * (2 * R + 1) + across + R
+            grad_above = above + element_offset(
+                image, ABOVE_C - C + channel, window, pixels, ABOVE_C, CHANNELS_LAST
+            )
+            total += tl.where(won, load(grad_above, exists), 0.0)
+    tl.store(
+        result + element_offset(image, channel, pixel, pixels, C, CHANNELS_LAST), total, mask=inside
+    )
 
 
-def pyramid_max_pool(x: Tensor, out: Tensor, channels_last: bool, radius: int) -> None:
+def pyramid_max_pool(*, x: Tensor, out: Tensor, channels_last: bool, radius: int) -> None:
     if radius == 0:
         torch.cat([x] * 4, dim=1, out=out)
         return
     batch, channels, height, width = x.shape
-    # Every element of a thread holds 12 radii of registers, so a thread gets four or fewer.
-    narrow = radius <= 2 and x.dtype != torch.float64
-    columns, block_c, warps = (8, 16, 1 if narrow else 4) if channels_last else (32, 4, 4)
-    tiles = triton.cdiv(width, columns) * triton.cdiv(height, _STRIP_ROWS)
+    block_columns, block_channels = (8, 16) if channels_last else (32, 4)
+    # Each element takes 12 * radius registers, so a thread gets four elements or fewer.
+    fits_one_warp = channels_last and radius <= 2 and x.dtype != torch.float64
+    strips = triton.cdiv(width, block_columns) * triton.cdiv(height, _STRIP_ROWS)
     launch(
         _forward_kernel,
-        batch * triton.cdiv(channels, block_c) * tiles,
-        *(x, out, height, width, channels, channels_last, radius, _STRIP_ROWS, columns, block_c),
-        num_warps=warps,
+        batch * triton.cdiv(channels, block_channels) * strips,
+        x=x,
+        out=out,
+        height=height,
+        width=width,
+        C=channels,
+        CHANNELS_LAST=channels_last,
+        R=radius,
+        ROWS=_STRIP_ROWS,
+        BLOCK_W=block_columns,
+        BLOCK_C=block_channels,
+        num_warps=1 if fits_one_warp else 4,
     )
 
 
 def pyramid_max_pool_backward(
-    grad: Tensor, out: Tensor, grad_x: Tensor, channels_last: bool, radius: int
+    *, grad: Tensor, out: Tensor, grad_x: Tensor, channels_last: bool, radius: int
 ) -> None:
     batch, channels, height, width = grad_x.shape
-    block_p, block_c = (64, 16) if channels_last else (64, 4)
-    tiles = batch * triton.cdiv(height * width, block_p)
-    settings = channels, channels_last, radius, block_p, block_c
+    block_pixels = 64
+    block_channels = 16 if channels_last else 4
+    pixel_blocks = batch * triton.cdiv(height * width, block_pixels)
+    geometry = {
+        "height": height,
+        "width": width,
+        "C": channels,
+        "CHANNELS_LAST": channels_last,
+        "R": radius,
+        "BLOCK_P": block_pixels,
+        "BLOCK_C": block_channels,
+    }
 
-    winners = torch.empty(3 * grad_x.numel(), dtype=torch.int16, device=out.device)
-    programs = tiles * triton.cdiv(3 * channels, block_c)
-    launch(_winners_kernel, programs, winners, out, height, width, *settings)
+    argmax = torch.empty(3 * grad_x.numel(), dtype=torch.int16, device=out.device)
+    programs = pixel_blocks * triton.cdiv(3 * channels, block_channels)
+    launch(_argmax_kernel, programs, argmax=argmax, out=out, **geometry)
 
-    above, above_channels = grad, 4 * channels
+    above = grad
     for level in (2, 1, 0):
         result = torch.empty_like(grad_x, dtype=acc_dtype(grad)) if level else grad_x
         launch(
-            _route_kernel,
-            tiles * triton.cdiv(channels, block_c),
-            *(result, above, grad, winners, level, height, width, above_channels, *settings),
+            _level_backward_kernel,
+            pixel_blocks * triton.cdiv(channels, block_channels),
+            result=result,
+            above=above,
+            grad=grad,
+            argmax=argmax,
+            level=level,
+            ABOVE_C=above.shape[1],
+            **geometry,
         )
-        above, above_channels = result, channels
+        above = result

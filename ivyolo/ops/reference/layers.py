@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ivyolo.ops import _checks
-from ivyolo.ops._tensors import acc_dtype, layout_of, promoted
+from ivyolo.ops._tensors import acc_dtype, is_channels_last, promoted
 
 
 def _autocast(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -26,6 +26,7 @@ def _blend(inputs: Sequence[Tensor], weights: Tensor, eps: float) -> Tensor:
 
 
 def weighted_fusion(inputs: Sequence[Tensor], weights: Tensor, eps: float = 1e-4) -> Tensor:
+    """See :func:`ivyolo.ops.weighted_fusion`."""
     inputs = _autocast(inputs)
     _checks.weighted_fusion(inputs, weights, eps)
     return _blend(inputs, weights.to(acc_dtype(inputs[0])).relu(), eps)
@@ -34,6 +35,7 @@ def weighted_fusion(inputs: Sequence[Tensor], weights: Tensor, eps: float = 1e-4
 def cross_fusion(
     visible: Tensor, infrared: Tensor, top_down: Tensor, weights: Tensor, eps: float = 1e-4
 ) -> tuple[Tensor, Tensor]:
+    """See :func:`ivyolo.ops.cross_fusion`."""
     visible, infrared, top_down = _autocast((visible, infrared, top_down))
     _checks.cross_fusion(visible, infrared, top_down, weights, eps)
     weights = weights.to(acc_dtype(visible)).relu()
@@ -44,6 +46,7 @@ def cross_fusion(
 
 
 def pyramid_max_pool(x: Tensor, kernel_size: int = 5) -> Tensor:
+    """See :func:`ivyolo.ops.pyramid_max_pool`."""
     _checks.pyramid_max_pool(x, kernel_size)
     levels = [x]
     for _ in range(3):
@@ -63,17 +66,22 @@ def shuffle_attention(
     groups: int,
     eps: float = 1e-5,
 ) -> Tensor:
+    """See :func:`ivyolo.ops.shuffle_attention`."""
     parameters = channel_weight, channel_bias, spatial_weight, spatial_bias
     _checks.shuffle_attention(x, parameters, groups, eps)
     dtype = acc_dtype(x)
-    cw, cb, sw, sb = (parameter.to(dtype)[:, None, None] for parameter in parameters)
+    channel_weight, channel_bias, spatial_weight, spatial_bias = (
+        parameter.to(dtype)[:, None, None] for parameter in parameters
+    )
     first, second = x.to(dtype).unflatten(1, (groups, 2, x.shape[1] // (2 * groups))).unbind(2)
 
-    first = first * torch.sigmoid(cw * first.mean((3, 4), keepdim=True) + cb)
+    first = first * torch.sigmoid(channel_weight * first.mean((3, 4), keepdim=True) + channel_bias)
     centred = second - second.mean((3, 4), keepdim=True)
     norm = centred * torch.rsqrt(centred.square().mean((3, 4), keepdim=True) + eps)
-    second = second * torch.sigmoid(sw * norm + sb)
+    second = second * torch.sigmoid(spatial_weight * norm + spatial_bias)
 
     gated = torch.stack((first, second), dim=2).flatten(1, 3)
     shuffled = gated.unflatten(1, (2, x.shape[1] // 2)).transpose(1, 2).flatten(1, 2)
-    return shuffled.to(x.dtype).contiguous(memory_format=layout_of(x))
+    if is_channels_last(x):  # spelt with permute, since vmap takes no memory_format
+        return shuffled.to(x.dtype).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    return shuffled.to(x.dtype).contiguous()

@@ -1,4 +1,5 @@
-// Each labelled box's best anchors, found by visiting only the cells that it covers.
+// Each target's top_k anchors by score^0.5 * IoU^6; see assignment.h.
+// Only the cells that a target covers are visited.
 #include <algorithm>
 
 #include "cpu/boxes/box_block.h"
@@ -60,26 +61,28 @@ void pick(const AnchorGrid& grid, const Box<float>& target, const Box<float>& re
 
 }  // namespace
 
-void pick_anchors(int threads, Dtype, const float* scores, const float* boxes, const float* targets,
-                  const int64_t* labels, int64_t* anchors, float* ious, float* alignments,
-                  int32_t* ignored, int64_t batch, int64_t anchor_count, int64_t classes,
-                  int64_t target_count, int top_k, int height, int width, int first_stride,
-                  int levels, float min_side) {
-  const AnchorGrid grid{height, width, first_stride, levels};
-  parallel_for(threads, batch, 2048 * batch * target_count, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin * target_count; i < end * target_count; ++i) {
-      const Picks picks{anchors + i * top_k, ious + i * top_k, alignments + i * top_k, top_k};
+void pick_anchors(int threads, const PickArguments& arguments) {
+  const int64_t per_image = arguments.target_count, classes = arguments.classes;
+  const int top_k = arguments.top_k;
+  const int64_t work = 2048 * arguments.batch * per_image;
+  parallel_for(threads, arguments.batch, work, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * per_image; i < end * per_image; ++i) {
+      const Picks picks{arguments.anchors + i * top_k, arguments.ious + i * top_k,
+                        arguments.alignments + i * top_k, top_k};
       std::fill_n(picks.anchors, top_k, -1);
-      std::fill_n(picks.ious, top_k, 0.f), std::fill_n(picks.alignments, top_k, 0.f);
-      const int64_t first = i / target_count * anchor_count;
-      const float* fields = targets + i * kBoxFields;
+      std::fill_n(picks.ious, top_k, 0.f);
+      std::fill_n(picks.alignments, top_k, 0.f);
+      const int64_t first = i / per_image * arguments.anchor_count, label = arguments.labels[i];
+      const float* fields = arguments.targets + i * kBoxFields;
       const Box<float> target = read_box<float>(fields);
       if (is_empty(target)) continue;
-      if (labels[i] < 0) {
-        for_anchors_in(grid, target, [&](int64_t anchor) { ignored[first + anchor] = 1; });
-      } else if (labels[i] < classes) {
-        pick(grid, target, candidate_region(fields, min_side), boxes + first * kBoxFields,
-             scores + first * classes + labels[i], classes, picks);
+      if (label < 0) {
+        for_anchors_in(arguments.grid, target,
+                       [&](int64_t anchor) { arguments.ignored[first + anchor] = 1; });
+      } else if (label < classes) {
+        pick(arguments.grid, target, candidate_region(fields, arguments.min_side),
+             arguments.boxes + first * kBoxFields, arguments.scores + first * classes + label,
+             classes, picks);
       }
     }
   });

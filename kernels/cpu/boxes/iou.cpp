@@ -1,4 +1,4 @@
-// The IoU matrix, and paired IoU with its gradient.
+// IoU = intersection / (area1 + area2 - intersection): the matrix, and pairs with their gradient.
 #include <algorithm>
 #include <memory>
 
@@ -34,20 +34,20 @@ class PairQueue {
   int size_ = 0;
 };
 
-// One block of rows against `columns` boxes. `out` has `pitch` elements from row to row.
+// One block of rows against `columns` boxes. `out` has `row_stride` elements from row to row.
 template <class T>
 void fill_rows(const BoxBlock<T>& row_boxes, int64_t rows, const BoxBlock<T>* blocks,
-               int64_t columns, T* out, int64_t pitch, PairQueue<T>& queue) {
+               int64_t columns, T* out, int64_t row_stride, PairQueue<T>& queue) {
   constexpr int kWorthAllLanes = 4;
   vectorised([&] {
     for (int row = 0; row < rows; ++row) {
       const Box<T> box = row_boxes[row];
-      std::fill_n(out + row * pitch, columns, T(0));
+      std::fill_n(out + row * row_stride, columns, T(0));
       for (int64_t column = 0; column < columns; column += kLanes) {
         const BoxBlock<T>& block = blocks[column / kLanes];
         uint32_t near = lane_mask([&](int lane) { return may_overlap(box, block[lane]); });
         if (!near) continue;
-        T* results = out + row * pitch + column;
+        T* results = out + row * row_stride + column;
         if (__builtin_popcount(near) < kWorthAllLanes) {
           while (near) {
             const int lane = pop_lane(near);
@@ -113,7 +113,7 @@ void for_pairs(int threads, const Stored* boxes1, const Stored* boxes2, int64_t 
   });
 }
 
-// The gradient by each lane of `b`, as [kBoxFields, kLanes].
+// The gradient with respect to each lane of `b`, as [kBoxFields, kLanes].
 void gradient_by_lane(const BoxBlock<double>& a, const BoxBlock<double>& b, const double* values,
                       const double* upstream, double* out) {
   vectorised([&] {
@@ -154,9 +154,9 @@ void paired_box_iou_backward(int threads, Dtype dtype, const void* grad, const v
         [&](int64_t first, int64_t size, const auto& a, const auto& b, const double* values) {
           double upstream[kLanes] = {}, fields[kBoxFields * kLanes];
           std::copy_n(static_cast<const T*>(grad) + first, size, upstream);
-          for (const bool by_b : {false, true}) {
-            gradient_by_lane(by_b ? a : b, by_b ? b : a, values, upstream, fields);
-            T* out = static_cast<T*>(by_b ? grad2 : grad1) + first * kBoxFields;
+          for (const bool is_second : {false, true}) {
+            gradient_by_lane(is_second ? a : b, is_second ? b : a, values, upstream, fields);
+            T* out = static_cast<T*>(is_second ? grad2 : grad1) + first * kBoxFields;
             for (int lane = 0; lane < size; ++lane) {
               for (int i = 0; i < kBoxFields; ++i) *out++ = T(fields[i * kLanes + lane]);
             }

@@ -2,6 +2,8 @@
 //
 // Each per-channel number is repeated to the length of a run of whole rows, so that the loops are
 // flat and fill their vectors whatever the number of channels.
+#include "cpu/layers/norm.h"
+
 #include <numeric>
 
 #include "cpu/layers/numbers.h"

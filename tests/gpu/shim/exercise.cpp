@@ -14,6 +14,8 @@ using namespace ivyolo;
 using Floats = std::vector<float>;
 using Indices = std::vector<int64_t>;
 
+constexpr cuda::Stream kStream = 0;
+
 static void expect(bool holds, const char* what) {
   if (!holds) std::printf("wrong: %s\n", what), std::exit(1);
 }
@@ -37,15 +39,15 @@ static void overlaps() {
   const int64_t rows = 37, columns = 131;
   const Floats a = scene(2 * rows, 40), b = scene(2 * columns, 40);
   Floats matrix(2 * rows * columns);
-  cuda::box_iou(nullptr, Dtype::kFloat32, a.data(), b.data(), matrix.data(), 2, rows, columns);
+  cuda::box_iou(kStream, Dtype::kFloat32, a.data(), b.data(), matrix.data(), 2, rows, columns);
   for (int64_t i = 0; i < 2 * rows; ++i) {
     for (int64_t j = 0; j < columns; ++j) {
       expect(matrix[i * columns + j] == plain_iou(a, i, b, i / rows * columns + j), "matrix");
     }
   }
   Floats paired(2 * rows), grad_a(a.size()), grad_b(a.size());
-  cuda::paired_box_iou(nullptr, Dtype::kFloat32, a.data(), b.data(), paired.data(), 2 * rows);
-  cuda::paired_box_iou_backward(nullptr, Dtype::kFloat32, paired.data(), a.data(), b.data(),
+  cuda::paired_box_iou(kStream, Dtype::kFloat32, a.data(), b.data(), paired.data(), 2 * rows);
+  cuda::paired_box_iou_backward(kStream, Dtype::kFloat32, paired.data(), a.data(), b.data(),
                                 grad_a.data(), grad_b.data(), 2 * rows);
   for (int64_t i = 0; i < 2 * rows; ++i) {
     expect(paired[i] == plain_iou(a, i, b, i), "paired");
@@ -59,7 +61,7 @@ static void suppression(int64_t count, float side, int64_t limit) {
   Indices order(2 * count), kept(2 * limit), counts(2);
   for (int64_t i = 0; i < 2 * count; ++i) order[i] = i % count;
   Indices workspace(cuda::nms_workspace_bytes(Dtype::kFloat32, 2, count) / 8);
-  cuda::nms(nullptr, Dtype::kFloat32, boxes.data(), order.data(), candidates.data(), nullptr,
+  cuda::nms(kStream, Dtype::kFloat32, boxes.data(), order.data(), candidates.data(), nullptr,
             workspace.data(), kept.data(), counts.data(), 2, count, limit, 0.3);
   for (int64_t image = 0; image < 2; ++image) {
     Indices greedy;
@@ -82,9 +84,21 @@ static void picks() {
   Indices chosen(targets * top_k);
   Floats ious(chosen.size()), alignments(chosen.size());
   std::vector<int32_t> ignored(anchors);
-  cuda::pick_anchors(nullptr, Dtype::kFloat32, scores.data(), predicted.data(), wanted.data(),
-                     labels.data(), chosen.data(), ious.data(), alignments.data(), ignored.data(),
-                     1, anchors, 1, targets, top_k, 32, 32, 4, 2, 8);
+  cuda::pick_anchors(kStream, {.scores = scores.data(),
+                               .boxes = predicted.data(),
+                               .targets = wanted.data(),
+                               .labels = labels.data(),
+                               .anchors = chosen.data(),
+                               .ious = ious.data(),
+                               .alignments = alignments.data(),
+                               .ignored = ignored.data(),
+                               .batch = 1,
+                               .anchor_count = anchors,
+                               .classes = 1,
+                               .target_count = targets,
+                               .top_k = top_k,
+                               .grid = {.height = 32, .width = 32, .first_stride = 4, .levels = 2},
+                               .min_side = 8});
   for (size_t i = 0; i < chosen.size(); ++i) {
     expect(ious[i] == (chosen[i] < 0 ? 0 : plain_iou(wanted, i / top_k, predicted, chosen[i])),
            "pick");
@@ -93,7 +107,7 @@ static void picks() {
 }
 
 int main() {
-  cuda::probe(nullptr);
+  cuda::probe(kStream);
   overlaps();
   suppression(2400, 150, 2400);  // two spans, and more survivors than one tile holds
   suppression(300, 200, 40);

@@ -1,4 +1,4 @@
-"""Scoring detections against labels. Nothing here runs a detector."""
+"""Scoring detections against labels."""
 
 from ivyolo.data.tables import GroundTruth, PredictionTable
 from ivyolo.evaluation.protocols import PROTOCOLS, score

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 RECALLS = np.linspace(0, 1, 101)
+FALSE_POSITIVES_PER_IMAGE = np.logspace(-3, 1, 81)
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Curve:
     false_positives_before: np.ndarray  # how many outrank each true positive
     false_positives: int
     objects: int
+    f1: np.ndarray  # at each of the confidences that the curve was made for
 
     @property
     def true_positives(self) -> np.ndarray:
@@ -76,6 +78,7 @@ def curves_of(
     matched: np.ndarray,
     counted: np.ndarray,
     objects: int,
+    confidences: np.ndarray,
 ) -> list[Curve]:
     """A curve for each IoU threshold, from one class's predictions by falling score.
 
@@ -87,17 +90,23 @@ def curves_of(
     false_so_far = np.concatenate(([0], np.cumsum(false_if_unmatched)))
     candidate_would_be_false = false_if_unmatched[candidates]
     is_counted = np.append(counted, False)  # index -1 is no match
+    # How many predictions, and how many candidates, reach each confidence.
+    reaching = np.searchsorted(-scores, -confidences, side="right")
+    candidates_reaching = np.searchsorted(candidates, reaching)
     curves = []
     for column in np.ascontiguousarray(matched.T):
         corrections = np.concatenate(([0], np.cumsum((column >= 0) & candidate_would_be_false)))
         true_positives = np.flatnonzero(is_counted[column])
         positions = candidates[true_positives]
+        true_reaching = np.searchsorted(positions, reaching)
+        false_reaching = false_so_far[reaching] - corrections[candidates_reaching]
         curves.append(
             Curve(
                 scores=scores[positions],
                 false_positives_before=false_so_far[positions] - corrections[true_positives],
                 false_positives=int(false_so_far[-1] - corrections[-1]),
                 objects=objects,
+                f1=2 * true_reaching / (true_reaching + false_reaching + objects),
             )
         )
     return curves

@@ -1,96 +1,41 @@
 """Scoring weights, or a detector's result file, on a data set."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ivyolo._support.files import AnyPath, require_unused, write_json
-from ivyolo._support.prefetch import prefetch
-from ivyolo.data.dataset import Frame, PairedDataset, Skipped, report
-from ivyolo.data.formats.results import FORMATS, read_results, write_results
+from ivyolo._support.text import some_of
+from ivyolo.data.dataset import PairedDataset, Skipped, report
+from ivyolo.data.formats.annotation import Kind
+from ivyolo.data.formats.results.numbering import UNKNOWN, class_positions
+from ivyolo.data.formats.results.reading import PIXELS, read_results
+from ivyolo.data.identity import TrainedOn
 from ivyolo.data.opening import open_dataset, open_labels
+from ivyolo.data.tables import GroundTruth
 from ivyolo.errors import BrokenImageError, InputError
-from ivyolo.evaluation import GroundTruth, PredictionTable, Scores, score
+from ivyolo.evaluation.detecting import (
+    CONDITIONS,
+    DetectionSettings,
+    Tables,
+    detect_frames,
+    require_a_common_class,
+    to_tables,
+)
 from ivyolo.evaluation.figures import save_figures
-from ivyolo.evaluation.protocols import check_protocol
-from ivyolo.inference.detector import IOU, MAX_DETECTIONS, Detector
+from ivyolo.evaluation.protocols import check_protocol, detection_limit, score
+from ivyolo.evaluation.saving import FORMATS, check_formats, save_predictions
+from ivyolo.evaluation.scores import Scores
+from ivyolo.imaging.files import read_size
+from ivyolo.inference.call_settings import IOU
+from ivyolo.inference.detector import Detector
+from ivyolo.model.input_settings import InputSettings, ThermalLevels
 
-EVAL_CONFIDENCE = 0.001
-SHIFT = 4
-_WINDOW = 32  # frames that may share batches; processes divide the work by whole windows
-
-Images = tuple[np.ndarray | None, np.ndarray | None]
-
-
-def _shifted(visible: np.ndarray, infrared: np.ndarray) -> Images:
-    return visible, np.pad(infrared, ((0, 0), (SHIFT, 0)), mode="edge")[:, :-SHIFT]
-
-
-CONDITIONS: dict[str, Callable[[np.ndarray, np.ndarray], Images]] = {
-    "pair": lambda visible, infrared: (visible, infrared),
-    "infrared-only": lambda _, infrared: (None, infrared),
-    "visible-only": lambda visible, _: (visible, None),
-    "shifted": _shifted,
-}
-
-
-class Outcome(NamedTuple):
-    """One frame's labels and detections, as plain arrays."""
-
-    frame: int
-    corners: np.ndarray
-    rows: np.ndarray  # box, score and the detector's label
-
-
-def detect_all(
-    detector: Detector,
-    dataset: PairedDataset,
-    condition: str = "pair",
-    share: tuple[int, int] = (0, 1),
-    **settings: Any,
-) -> tuple[list[Outcome], list[Skipped]]:
-    """Run on process ``share[0]``'s part of the frames, of ``share[1]`` parts."""
-
-    def read(index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | Skipped:
-        try:
-            return dataset.read(dataset.frames[index])
-        except BrokenImageError as error:
-            return Skipped("broken image", str(error))
-
-    indices = [i for i in range(len(dataset)) if i // _WINDOW % share[1] == share[0]]
-    loaded = zip(indices, prefetch(read, indices, _WINDOW), strict=True)
-    outcomes, skipped = [], []
-    while window := [item for _, item in zip(range(_WINDOW), loaded, strict=False)]:
-        skipped += [item for _, item in window if isinstance(item, Skipped)]
-        good = [(index, item) for index, item in window if not isinstance(item, Skipped)]
-        pairs = [CONDITIONS[condition](*item[:2]) for _, item in good]
-        found = detector([p[0] for p in pairs], [p[1] for p in pairs], EVAL_CONFIDENCE, **settings)
-        for (index, item), own in zip(good, found, strict=True):
-            rows = np.column_stack((own.boxes.numpy(), own.scores.numpy(), own.labels.numpy()))
-            outcomes.append(Outcome(index, item[2], rows))
-    return outcomes, skipped
-
-
-def tabulate(
-    dataset: PairedDataset, outcomes: Sequence[Outcome], names: Sequence[str]
-) -> tuple[GroundTruth, PredictionTable]:
-    """Classes go by name. A detection of a class that the data set lacks is left out."""
-    if not outcomes:
-        raise InputError(f"{dataset.frames[0].visible}: neither it nor any other pair can be read")
-    outcomes = sorted(outcomes, key=lambda outcome: outcome.frame)
-    frames = [dataset.frames[outcome.frame] for outcome in outcomes]
-    truth = GroundTruth.of(dataset, frames, [outcome.corners for outcome in outcomes])
-    rows = np.concatenate([outcome.rows for outcome in outcomes])
-    images = np.repeat(np.arange(len(outcomes)), [len(outcome.rows) for outcome in outcomes])
-    labels = truth.positions_of(names, "the model")[rows[:, 6].astype(np.int64)]
-    return truth, PredictionTable(images, labels, rows[:, 5], rows[:, :5])[labels >= 0]
-
-
-def _labels_alone(dataset: PairedDataset) -> GroundTruth:
-    frames: Sequence[Frame] = dataset.frames
-    return GroundTruth.of(dataset, frames, [dataset.corners(frame) for frame in frames])
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -100,52 +45,237 @@ def evaluate(
     detections: AnyPath | None = None,
     protocol: str = "coco",
     split: str = "val",
+    subset: AnyPath | Sequence[AnyPath] | None = None,
+    classes: Sequence[str] | None = None,
     max_detections: int | None = None,
     condition: str = "pair",
     iou: float = IOU,
+    class_agnostic: bool = False,
+    tile: bool | int = False,
+    cameras: str | None = None,
     homography: Any = None,
+    thermal: Any = None,
+    pixels: str | None = None,
     out: AnyPath | None = None,
     save: Sequence[str] = (),
 ) -> Scores:
     """Score ``weights`` (a file or a Detector), or a result file of ``detections``, on ``data``.
 
-    A result file needs only labels. ``condition`` is ``pair``, ``infrared-only``, ``visible-only``,
-    or ``shifted`` for an infrared image 4 pixels to the right. A new folder ``out`` gets the
-    scores, the curves, the confusion matrix, and the detections in each format of ``save``.
+    ``subset`` is a pattern for frames' names, a file that lists frames, or a list of those, and
+    ``classes`` are the names of the classes to score. ``max_detections`` limits a class in an
+    image. A new folder ``out`` gets the scores, the charts, and the detections in each format of
+    ``save``. Whatever was left out or assumed is logged, and listed in the scores' ``notes``.
+
+    For weights, ``condition`` is ``pair``, ``infrared-only``, ``visible-only``, or ``shifted`` for
+    an infrared image 4 pixels to the right. ``iou``, ``class_agnostic`` and ``tile`` are the
+    Detector's. ``cameras``, ``homography`` and ``thermal`` default to those of the weights.
+
+    A result file needs only labels. ``pixels`` says which image its boxes are in: ``visible``,
+    ``infrared``, or ``cropped`` for DroneVehicle without its margin.
     """
+    settings = DetectionSettings(condition, iou, class_agnostic, tile)
+    save = [save] if isinstance(save, str) else save
     check_protocol(protocol)
     if data is None or (weights is None) == (detections is None):
         raise InputError("give a data set, and either weights or detections")
-    if condition not in CONDITIONS or (detections and condition != "pair"):
-        raise InputError(f"condition is for weights, and one of {', '.join(CONDITIONS)}")
+    if condition not in CONDITIONS:
+        raise InputError(f"condition must be one of {', '.join(CONDITIONS)}, not {condition!r}")
+    if weights is None and (condition != "pair" or class_agnostic or tile or thermal):
+        raise InputError("condition, class_agnostic, tile and thermal levels are for weights")
+    if pixels is not None and (weights is not None or pixels not in PIXELS):
+        raise InputError(f"pixels is for a result file, and one of {', '.join(PIXELS)}")
     if not set(save) <= set(FORMATS) or (save and out is None):
         raise InputError(f"save needs an output folder, and takes {', '.join(FORMATS)}")
     if max_detections is not None and max_detections < 1:
         raise InputError(f"max_detections must be at least 1, not {max_detections}")
-    if out is not None:
-        require_unused(out)
+    folder = None if out is None else require_unused(out)
 
-    if not isinstance(weights, Detector | None):
-        weights = Detector.load(weights)
-    if not isinstance(data, PairedDataset):
-        data = (open_dataset if weights else open_labels)(data, split, homography=homography)
-    if "kaist" in save and len(data.names) != 1:
-        raise InputError("the kaist format holds one class, and this data set has several")
-    if weights is None:
+    detector = weights if isinstance(weights, Detector | None) else Detector.load(weights)
+    dataset = _open(data, split, detector, cameras, homography, thermal)
+    check_formats(save, dataset)
+    wanted = None if classes is None else _wanted_classes(classes, dataset)
+    part = dataset if subset is None else dataset.subset(subset)
+    limit = detection_limit(protocol, max_detections)
+    if detector is None:
         assert detections is not None
-        truth = _labels_alone(data)
-        found = read_results(detections, truth)
+        tables = _read(Path(detections), dataset, part, pixels)
     else:
-        limit = max(MAX_DETECTIONS, max_detections or 0)
-        outcomes, skipped = detect_all(weights, data, condition, iou=iou, max_detections=limit)
-        report(skipped)
-        truth, found = tabulate(data, outcomes, weights.names)
-    scores = score(truth, found, protocol, max_detections)
+        # Saved detections may be scored by another protocol later, so they are all kept.
+        keeps_all = bool(save) or wanted is not None
+        tables = _detect(detector, part, replace(settings, limit=None if keeps_all else limit))
 
-    if out is not None:
-        Path(out).mkdir(parents=True, exist_ok=True)
-        write_json(Path(out, "scores.json"), scores.as_dict())
-        save_figures(Path(out), scores, truth, found)
-        for result_format in dict.fromkeys(save):
-            write_results(Path(out), result_format, truth, found)
+    scored = tables if wanted is None else _only_classes(tables, wanted)
+    scores = score(
+        scored.ground_truth, scored.predictions, protocol, max_detections, scored.past_limit
+    )
+    notes = tables.notes + _doubts(scored, scores, limit)
+    for note in notes:
+        log.warning("%s", note)
+    if unread := len(part) - len(scored.ground_truth.frames):  # they were logged by name
+        notes.append(f"{unread} frames could not be read, and were not scored")
+    if detector is not None:
+        notes += _training_frames(detector, part)
+    scores = replace(scores, notes=notes + scores.notes)
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / "scores.json", scores.as_dict())
+        save_figures(folder, scores, scored.ground_truth, scored.predictions)
+    if folder is not None and save:
+        save_predictions(folder, save, dataset, tables.ground_truth, tables.predictions, detector)
     return scores
+
+
+def score_detector(
+    detector: Detector,
+    dataset: PairedDataset,
+    *,
+    share: tuple[int, int] = (0, 1),
+    gather: Callable[[Any], list[Any]] = lambda value: [value],
+    tile: bool | int = False,
+) -> tuple[Scores, list[Skipped]]:
+    """The scores that ``evaluate`` gives by default, and the frames that could not be read.
+
+    For training: ``share`` is this process's rank and the number of processes, and ``gather``
+    collects a value from each of them. Nothing is logged.
+    """
+    require_a_common_class(detector.names, dataset)
+    settings = DetectionSettings(tile=tile, limit=detection_limit("coco", None))
+    shares = gather(detect_frames(detector, dataset, settings, share))
+    outcomes = [outcome for own_outcomes, _ in shares for outcome in own_outcomes]
+    tables = to_tables(dataset, outcomes, detector.names)
+    scores = score(tables.ground_truth, tables.predictions, already_cut=tables.past_limit)
+    skipped = [item for _, own_skipped in shares for item in own_skipped]
+    return replace(scores, notes=tables.notes + scores.notes), skipped
+
+
+def _open(
+    data: AnyPath | PairedDataset,
+    split: str,
+    detector: Detector | None,
+    cameras: str | None,
+    homography: Any,
+    thermal: Any,
+) -> PairedDataset:
+    """The split, with images read as they were in training unless something else is stated."""
+    if isinstance(data, PairedDataset):
+        if cameras or homography is not None or thermal:
+            raise InputError("give cameras, homography and thermal to open_dataset instead")
+        return data if detector is None else _with_settings(data, detector.input_settings)
+    if detector is None:
+        return open_labels(data, split, homography=homography, cameras=cameras)
+    return open_dataset(
+        data,
+        split,
+        cameras=cameras or (None if detector.cameras == "both" else detector.cameras),
+        homography=homography,
+        default_homography=detector.input_settings.homography,
+        thermal=detector.input_settings.thermal.updated(thermal),
+        trained_on=detector.trained_on,
+    )
+
+
+def _with_settings(dataset: PairedDataset, stored: InputSettings) -> PairedDataset:
+    """An open data set, with the weights' settings wherever it was opened with none."""
+    if dataset.thermal == ThermalLevels():
+        dataset = replace(dataset, thermal=stored.thermal)
+    paths = dataset.frames[0].paths.values()
+    if dataset.homography is None and stored.homography and len(paths) == 2:
+        visible_size, infrared_size = map(read_size, paths)
+        if stored.homography.fits(visible_size, infrared_size):
+            dataset = replace(dataset, homography=stored.homography)
+    return dataset
+
+
+def _detect(detector: Detector, dataset: PairedDataset, settings: DetectionSettings) -> Tables:
+    require_a_common_class(detector.names, dataset)
+    if dataset.cameras != "both" and settings.condition not in ("pair", f"{dataset.cameras}-only"):
+        raise InputError(
+            f"condition {settings.condition} needs more than the {dataset.cameras} camera's images"
+        )
+    outcomes, skipped = detect_frames(detector, dataset, settings)
+    report(skipped)
+    tables = to_tables(dataset, outcomes, detector.names)
+    if dataset.held_out and detector.trained_on is None:
+        tables.notes.append(
+            "These weights do not record their training frames, and the data set has no validation"
+            " split of its own. If they were trained on it and it has changed since, some of these"
+            " frames are training frames; --subset takes a list of the frames to score"
+        )
+    return tables
+
+
+def _read(path: Path, dataset: PairedDataset, part: PairedDataset, pixels: str | None) -> Tables:
+    frames, corners, skipped = [], [], []
+    for frame in part.frames:
+        try:
+            corners.append(part.corners(frame))
+            frames.append(frame)
+        except BrokenImageError as error:
+            skipped.append(Skipped("broken image", str(error)))
+    report(skipped)
+    if not frames:
+        raise InputError(f"{part.frames[0].path}: neither it nor any other frame can be read")
+    ground_truth = GroundTruth.of(part, frames, corners)
+    predictions, notes = read_results(path, dataset, ground_truth, pixels)
+    return Tables(ground_truth, predictions, notes)
+
+
+def _wanted_classes(classes: Sequence[str], dataset: PairedDataset) -> np.ndarray:
+    names = [classes] if isinstance(classes, str) else list(map(str, classes))
+    positions = class_positions(names, dataset)
+    if not names or UNKNOWN in positions:
+        raise InputError(
+            f"classes must be among the data set's ({some_of(dataset.names)}), not {some_of(names)}"
+        )
+    return np.unique(positions)
+
+
+def _only_classes(tables: Tables, wanted: np.ndarray) -> Tables:
+    """As if the data set had no other classes than those at the rising positions ``wanted``."""
+    ground_truth = tables.ground_truth[np.isin(tables.ground_truth.labels, wanted)]
+    predictions = tables.predictions[np.isin(tables.predictions.labels, wanted)]
+    return tables._replace(
+        ground_truth=replace(
+            ground_truth,
+            names=[ground_truth.names[label] for label in wanted],
+            labels=np.searchsorted(wanted, ground_truth.labels),
+        ),
+        predictions=replace(predictions, labels=np.searchsorted(wanted, predictions.labels)),
+    )
+
+
+def _training_frames(detector: Detector, dataset: PairedDataset) -> list[str]:
+    if detector.trained_on is None:
+        return []
+    count = sum(TrainedOn.from_json(detector.trained_on).recognises(dataset))
+    if not count:
+        return []
+    note = f"The weights were trained on {count} of these frames, which inflates the scores"
+    if not dataset.frames_trained_on:  # else opening the data set has said so
+        log.warning("%s", note)
+    return [note]
+
+
+def _doubts(tables: Tables, scores: Scores, limit: int | None) -> list[str]:
+    """Signs that the scores are low for another reason than the detector."""
+    ground_truth, notes = tables.ground_truth, []
+    objects = ground_truth[ground_truth.kinds == Kind.OBJECT]
+    groups = objects.images * len(objects.names) + objects.labels
+    most = np.unique(groups, return_counts=True)[1].max(initial=0)
+    if limit is not None and most > limit:
+        notes.append(
+            f"An image has {most} objects of one class, but only {limit} detections of a class are"
+            " scored in it; raise --max-detections"
+        )
+    recalls = [figures["recall"] for figures in scores.classes.values()]
+    if len(tables.predictions) and recalls and not any(recalls):
+        notes.append("No detection matches a label. Are both for the same images, and in pixels?")
+    return notes
+
+
+def detect_all(detector: Detector, dataset: PairedDataset, share: tuple[int, int]) -> Any:
+    return detect_frames(detector, dataset, DetectionSettings(limit=100), share)
+
+
+def tabulate(dataset: PairedDataset, outcomes: Any, names: Sequence[str]) -> Any:
+    return to_tables(dataset, outcomes, names)[:2]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ivyolo.data.tables import GroundTruth, PredictionTable
+from ivyolo.data.tables import GroundTruth, PredictionTable, order_by_id
 from ivyolo.evaluation.curves import Curve, curves_of
 from ivyolo.evaluation.matching import match, ranks_within
 from ivyolo.evaluation.overlaps import Pairs, touching
@@ -38,12 +38,18 @@ class Matcher:
         predictions, groups = predictions[kept], groups[kept]
 
         # As in pycocotools, equal scores rank by their images' ids.
-        image_ranks = np.argsort(ground_truth.order_by_id())
+        image_ranks = np.argsort(order_by_id(ground_truth.frames))
         order = np.argsort(image_ranks[predictions.images], kind="stable")
         order = order[_by_group_and_score(predictions.labels[order], predictions.scores[order])]
         class_ends = np.cumsum(np.bincount(predictions.labels, minlength=classes))
         ranked = np.split(order, class_ends[:-1])
         return cls(ground_truth, predictions, groups, touching(predictions, ground_truth), ranked)
+
+    @property
+    def confidences(self) -> np.ndarray:
+        """101 steps from 0 to 1, or further where the scores are no probabilities."""
+        scores = self.predictions.scores
+        return np.linspace(scores.min(initial=0), scores.max(initial=1), 101)
 
     def measured(self, measure: Callable[[Pairs], np.ndarray], rows: np.ndarray) -> Pairs:
         """The pairs, with ``measure`` in place of the IoU where the mask ``rows`` is set."""
@@ -71,6 +77,7 @@ class Matcher:
         labels = self.ground_truth.labels
         objects = [np.bincount(labels[column], minlength=len(self.ranked)) for column in counted.T]
 
+        confidences = self.confidences
         by_setting: list[CurvesByClass] = [{} for _ in objects]
         for label, order in enumerate(self.ranked):
             scores = self.predictions.scores[order]
@@ -86,6 +93,7 @@ class Matcher:
                         matched=matched[:, setting],
                         counted=counted[:, setting],
                         objects=int(objects[setting][label]),
+                        confidences=confidences,
                     )
         return by_setting
 

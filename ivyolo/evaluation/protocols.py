@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ivyolo import boxes
 from ivyolo.data.formats.annotation import Kind
 from ivyolo.data.tables import GroundTruth, PredictionTable
 from ivyolo.errors import InputError
-from ivyolo.evaluation.curves import RECALLS, Curve
+from ivyolo.evaluation.curves import FALSE_POSITIVES_PER_IMAGE, RECALLS, Curve
 from ivyolo.evaluation.matcher import CurvesByClass, Matcher
 from ivyolo.evaluation.matching import ranks_within
 from ivyolo.evaluation.overlaps import Pairs, quadrilateral_iou, with_coverage
@@ -35,6 +35,7 @@ class _Result:
     summary: dict[str, Any]  # in per cent
     curves: CurvesByClass
     average_precisions: dict[int, dict[str, float]]  # by class, from 0 to 1
+    miss_rate_curves: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def _mean_in_percent(values: Iterable[float]) -> float | None:
@@ -158,13 +159,15 @@ def _kaist(matcher: Matcher) -> _Result:
         false_if_unmatched=in_setting[predictions.images],
     )
     miss_rate: dict[str, float | None] = dict.fromkeys(("all", "day", "night"))
+    miss_rate_curves = {}
     for time, curves, images in zip(list(miss_rate), by_time, in_setting.sum(0), strict=True):
         for (curve,) in curves.values():
             miss_rate[time] = 100 * curve.log_average_miss_rate(images)
+            miss_rate_curves[time] = curve.miss_rate_at(FALSE_POSITIVES_PER_IMAGE, images)
     by_class = {
         label: {"AP50": _area_at_101_recalls(curve)} for label, (curve,) in by_time[0].items()
     }
-    return _Result({"miss_rate": miss_rate}, by_time[0], by_class)
+    return _Result({"miss_rate": miss_rate}, by_time[0], by_class, miss_rate_curves)
 
 
 PROTOCOLS = {"coco": _coco, "dota": _dota, "probiou": _probiou, "kaist": _kaist}
@@ -176,33 +179,49 @@ def check_protocol(protocol: str) -> None:
         raise InputError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}")
 
 
+def detection_limit(protocol: str, max_detections: int | None) -> int | None:
+    """How many detections of a class in an image are scored. By default only ``coco`` limits it."""
+    return max_detections or (_COCO_LIMIT if protocol == "coco" else None)
+
+
 def score(
     ground_truth: GroundTruth,
     predictions: PredictionTable,
     protocol: str = "coco",
     max_detections: int | None = None,
+    already_cut: int = 0,
 ) -> Scores:
-    """``max_detections`` limits each class in each image. By default only ``coco`` does, to 100."""
+    """Score by a protocol. ``already_cut`` predictions were dropped for its limit beforehand."""
     check_protocol(protocol)
     if not ground_truth.rotated:
         predictions = predictions.upright()
-    limit = max_detections or (_COCO_LIMIT if protocol == "coco" else None)
+    limit = detection_limit(protocol, max_detections)
     matcher = Matcher.of(ground_truth, predictions, limit)
     result = PROTOCOLS[protocol](matcher)
 
     classes: dict[str, dict[str, float | None]] = {}
-    precisions = {}
+    precision_curves, f1_curves = {}, {}
     for label, class_curves in result.curves.items():
         name, curve = ground_truth.names[label], class_curves[0]
         precision, recall, confidence = curve.best_f1()
         figures = {"precision": precision, "recall": recall} | result.average_precisions[label]
         percentages = {key: 100 * float(value) for key, value in figures.items()}
         classes[name] = {"objects": curve.objects, **percentages, "confidence": confidence}
-        precisions[name] = curve.precision_at(RECALLS)
+        precision_curves[name], f1_curves[name] = curve.precision_at(RECALLS), curve.f1
     notes = []
-    if cut := len(predictions) - len(matcher.predictions):
+    if cut := already_cut + len(predictions) - len(matcher.predictions):
         notes.append(
             f"{cut} detections were beyond the limit of {limit} for a class in an image, and were"
             " not scored; raise it with --max-detections"
         )
-    return Scores(protocol, len(ground_truth.frames), result.summary, classes, notes, precisions)
+    return Scores(
+        protocol=protocol,
+        images=len(ground_truth.frames),
+        summary=result.summary,
+        classes=classes,
+        notes=notes,
+        curves=precision_curves,
+        confidences=matcher.confidences,
+        f1_curves=f1_curves,
+        miss_rate_curves=result.miss_rate_curves,
+    )

@@ -23,6 +23,11 @@ class Scores:
     notes: list[str] = field(default_factory=list)
     # For each class, the precision at IoU 0.5 and 101 recalls from 0 to 1.
     curves: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    # For each class, the F1 score at IoU 0.5 and each of the confidences.
+    confidences: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
+    f1_curves: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    # Under the kaist protocol, for all, day and night: the miss rate at FALSE_POSITIVES_PER_IMAGE.
+    miss_rate_curves: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
 
     def __getitem__(self, name: str) -> Any:
         return self.summary[name]
@@ -35,10 +40,11 @@ class Scores:
         lines = [f"{self.protocol} protocol, {self.images} images, in per cent", table(totals)]
         if self.classes:
             titles = ["class", *next(iter(self.classes.values()))]
-            rows = ([name, *own.values()] for name, own in self.classes.items())
+            rows = ([name, *row.values()] for name, row in self.classes.items())
             lines += ["", table([titles, *rows])]
         return "\n".join(lines + self.notes)
 
     def as_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
         head = {"protocol": self.protocol, "images": self.images}
         return head | self.summary | {"classes": self.classes, "notes": self.notes}

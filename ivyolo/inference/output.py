@@ -4,189 +4,212 @@ import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-import cv2
 import numpy as np
 import torch
 
-from ivyolo._support.files import AnyPath, require_unused
+from ivyolo import boxes as geometry
+from ivyolo._support.files import AnyPath, OutputFile, require_unused, write_output
 from ivyolo._support.prefetch import prefetch
 from ivyolo._support.progress import progress_bar
-from ivyolo.data.formats.results import coco_entries, dota_file_name, dota_rows
-from ivyolo.data.tables import PredictionTable
+from ivyolo.data.formats.results.writing import (
+    LABEL_WRITERS,
+    RESULT_WRITERS,
+    FrameResults,
+    ResultClasses,
+    number_classes,
+    write_data_yaml,
+)
+from ivyolo.data.identity import TrainedOn
 from ivyolo.errors import InputError
 from ivyolo.imaging import drawing
-from ivyolo.imaging.images import Size, from_bgr, size_of, write_image
+from ivyolo.imaging.files import encode_image
+from ivyolo.imaging.frames import FramePair
+from ivyolo.imaging.video_writer import VideoWriter
+from ivyolo.inference.dataset_images import DatasetImages
 from ivyolo.inference.detections import Detections
-from ivyolo.inference.sources import FramePair
+from ivyolo.inference.detector import Detector
+from ivyolo.model.input_settings import Homography, InputSettings
 
-Writer = Callable[[FramePair, Detections], None]
-_WIDEST_PANEL = 1920
+FORMATS = ("yolo", "coco", "dota", "mot")
+_PICTURE_QUALITY = 90
+_PIXELS_WAITING = 4_000_000  # of the frames that wait to be written
+
+FrameWriter = Callable[[FramePair, Detections], None]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What is written besides ``detections.jsonl``."""
+
+    formats: Sequence[str] = ()
+    pictures: bool = True
+    images: bool = True  # whether the data set that yolo and coco make gets its images
+    main_camera: str = "visible"  # whose images that data set's labels are for
+    inputs: InputSettings = field(default_factory=InputSettings)  # how the frames were read
+    category_ids: Sequence[int | str] | None = None
+
+    def __post_init__(self) -> None:
+        if not set(self.formats) <= set(FORMATS):
+            raise InputError(f"save takes {', '.join(FORMATS)}, not {', '.join(self.formats)}")
+
+
+@dataclass
+class Written:
+    """What a run wrote."""
+
+    frames: int = 0
+    objects: int = 0
+    truncated_frames: int = 0  # that had more objects than max_detections
+
+
+def category_ids_of(detector: Detector) -> list[int | str]:
+    """COCO's id for each of its classes: that of the file it was trained on, or else from 1."""
+    return number_classes(detector.names, TrainedOn.from_json(detector.trained_on).category_ids)
 
 
 def write_predictions(
-    stream: Iterable[tuple[FramePair, Detections]],
-    out: AnyPath,
-    formats: Sequence[str] = (),
-    pictures: bool = True,
-) -> tuple[int, int]:
-    """Write ``detections.jsonl``, the pictures and ``formats`` to the new folder ``out``.
+    stream: Iterable[tuple[FramePair, Detections]], out: AnyPath, outputs: Outputs, written: Written
+) -> None:
+    """Write to the new folder ``out``, on a thread of its own.
 
-    Writing runs on its own thread. Returns the numbers of frames and of objects.
+    ``written`` is kept up to date, since a live stream ends only by an interruption.
+    Whatever cannot be written ends the run with an ``OSError`` that names the file.
     """
-    if not set(formats) <= _FORMATS.keys():
-        raise InputError(f"save takes {', '.join(_FORMATS)}, not {', '.join(formats)}")
     folder, remaining = require_unused(out), iter(stream)
     first = next(remaining, None)  # a source that cannot be read leaves no folder behind
     if first is None:
         raise InputError("no frame could be read")
-    folder.mkdir(parents=True, exist_ok=True)
-    openers: list[Callable[..., Any]] = [
-        _json_lines,
-        *(_FORMATS[name] for name in dict.fromkeys(formats)),
-    ]
-    if pictures:
-        openers.append(_pictures if first[0].time is None else _video)
-
-    frames = objects = 0
+    first_pair, first_detections = first
     with contextlib.ExitStack() as stack:
-        writers = [stack.enter_context(opener(folder, *first)) for opener in openers]
+        writers = [stack.enter_context(_json_lines(folder))]
+        if outputs.formats:
+            writers.append(stack.enter_context(_formats(folder, first_detections, outputs)))
+        if outputs.pictures and first_pair.time is None:
+            writers.append(_pictures(folder))
+        elif outputs.pictures:
+            writers.append(stack.enter_context(_video(folder, first_pair, first_detections)))
         advance = stack.enter_context(progress_bar("Detecting", None))
 
-        def write(item: tuple[FramePair, Detections]) -> int:
+        def write(item: tuple[FramePair, Detections]) -> None:
+            pair, detections = item
             for writer in writers:
-                writer(*item)
-            return len(item[1])
+                writer(pair, detections)
+            written.frames += 1
+            written.objects += len(detections)
+            written.truncated_frames += detections.truncated
 
-        counts = prefetch(write, itertools.chain([first], remaining), depth=8, workers=1)
-        for count in stack.enter_context(contextlib.closing(counts)):
-            frames, objects = frames + 1, objects + count
+        width, height = _size_of(first_detections)
+        depth = min(max(_PIXELS_WAITING // (width * height), 1), 8)
+        done = prefetch(write, itertools.chain([first], remaining), depth, workers=1)
+        for _ in stack.enter_context(contextlib.closing(done)):
             advance()
-    return frames, objects
-
-
-def _frame_size(moment: FramePair) -> Size:
-    return size_of(getattr(moment, moment.cameras[0]))
-
-
-def _file_for(folder: Path, moment: FramePair, suffix: str) -> Path:
-    path = folder / f"{moment.name}{suffix}"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
-
-
-def _as_table(found: Detections) -> PredictionTable:
-    scores, boxes = found.scores.double().numpy(), found.boxes.double().numpy()
-    return PredictionTable(np.zeros(len(found), np.int64), found.labels.numpy(), scores, boxes)
 
 
 @contextlib.contextmanager
-def _json_lines(folder: Path, *_: object) -> Iterator[Writer]:
-    with (folder / "detections.jsonl").open("x", buffering=1) as file:
+def _json_lines(folder: Path) -> Iterator[FrameWriter]:
+    with OutputFile(folder / "detections.jsonl") as file:
 
-        def write(moment: FramePair, found: Detections) -> None:
-            clock = {} if moment.time is None else {"time": round(moment.time, 4)}
-            frame = {"frame": moment.name, **clock, "cameras": moment.cameras}
-            record = frame | {"size": _frame_size(moment), "detections": found.as_records()}
+        def write(pair: FramePair, detections: Detections) -> None:
+            record = {
+                "frame": pair.name,
+                **({} if pair.time is None else {"time": round(pair.time, 4)}),
+                "cameras": pair.cameras,
+                "size": detections.size,
+                **({"truncated": True} if detections.truncated else {}),
+                "detections": detections.as_records(),
+            }
             file.write(json.dumps(record) + "\n")
 
         yield write
 
 
+def _pictures(folder: Path) -> FrameWriter:
+    def write(pair: FramePair, detections: Detections) -> None:
+        picture = drawing.side_by_side(pair.visible, pair.infrared, detections.overlay())
+        content = encode_image(picture, ".jpg", _PICTURE_QUALITY)
+        write_output(folder / "pictures" / f"{pair.name}.jpg", content)
+
+    return write
+
+
 @contextlib.contextmanager
-def _pictures(folder: Path, *_: object) -> Iterator[Writer]:
-    def write(moment: FramePair, found: Detections) -> None:
-        picture = drawing.side_by_side(moment.visible, moment.infrared, found.overlay())
-        write_image(_file_for(folder / "pictures", moment, ".jpg"), picture)
+def _video(folder: Path, first: FramePair, first_detections: Detections) -> Iterator[FrameWriter]:
+    panel = drawing.video_panel(_size_of(first_detections))
+    with VideoWriter(folder / "annotated.mkv", first.rate or 1) as video:
 
-    yield write
+        def write(pair: FramePair, detections: Detections) -> None:
+            overlay = detections.overlay()
+            picture = drawing.side_by_side(pair.visible, pair.infrared, overlay, panel=panel)
+            video.write(picture, pair.time or 0)
 
-
-@contextlib.contextmanager
-def _video(folder: Path, first: FramePair, _: Detections) -> Iterator[Writer]:
-    """Matroska, which plays up to wherever it was cut off."""
-    width, height = _frame_size(first)
-    shrink = min(1.0, _WIDEST_PANEL / max(width, height))
-    panel = max(2, round(width * shrink / 2) * 2), max(2, round(height * shrink / 2) * 2)
-    path, rate = folder.absolute() / "annotated.mkv", first.rate or 1
-    video = cv2.VideoWriter(
-        str(path), cv2.VideoWriter.fourcc(*"mp4v"), rate, (2 * panel[0], panel[1])
-    )
-    if not video.isOpened():
-        raise InputError(f"{path}: cannot be written as a video")
-    written = 0
-
-    def write(moment: FramePair, found: Detections) -> None:
-        nonlocal written
-        views = (moment.visible, found), (moment.infrared, found.in_infrared)
-        panels = [
-            drawing.fit(None if i is None else drawing.draw(i, own.overlay()), panel)
-            for i, own in views
-        ]
-        picture = from_bgr(np.concatenate(panels, axis=1))
-        # A frame stands until the next is due, so that the video keeps real time.
-        due = round(((moment.time or 0) - (first.time or 0)) * rate) + 1
-        for _ in range(max(1, min(due - written, round(10 * rate)))):
-            video.write(picture)
-        written = max(due, written + 1)
-
-    try:
         yield write
-    finally:
-        video.release()
 
 
 @contextlib.contextmanager
-def _yolo(folder: Path, _: FramePair, first: Detections) -> Iterator[Writer]:
-    (folder / "labels").mkdir()
-    names = "".join(" ".join(name.split()) + "\n" for name in first.names)
-    (folder / "classes.txt").write_text(names, encoding="utf-8", errors="replace")
-
-    def write(moment: FramePair, found: Detections) -> None:
-        points = found.corners if found.rotated else found.boxes[:, :4].unflatten(1, (2, 2))
-        rows = (points / torch.tensor(_frame_size(moment))).flatten(1).tolist()
-        lines = (
-            f"{label} {' '.join(f'{value:.6f}' for value in row)}\n"
-            for label, row in zip(found.labels.tolist(), rows, strict=True)
+def _formats(folder: Path, first: Detections, outputs: Outputs) -> Iterator[FrameWriter]:
+    """The result files, and the data set."""
+    formats = list(dict.fromkeys(outputs.formats))
+    category_ids = outputs.category_ids or number_classes(first.names, None)
+    classes = ResultClasses(first.names, category_ids, first.rotated)
+    images = DatasetImages(folder, outputs.main_camera, outputs.inputs, outputs.images)
+    counter = itertools.count(1)
+    with contextlib.ExitStack() as stack:
+        result_writers, label_writers = (
+            [stack.enter_context(known[name](folder, classes)) for name in formats if name in known]
+            for known in (RESULT_WRITERS, LABEL_WRITERS)
         )
-        _file_for(folder / "labels", moment, ".txt").write_text("".join(lines))
+        if label_writers:
+            write_data_yaml(folder, first.names, formats)
 
-    yield write
+        def write(pair: FramePair, detections: Detections) -> None:
+            # A video's frames are named by their numbers, so one that is skipped shifts no other.
+            number = next(counter) if pair.time is None else int(pair.name) + 1
+            results = _as_results(pair.name, number, detections, outputs.inputs.homography)
+            for write_results in result_writers:
+                write_results(results)
+            if label_writers:
+                file_name, in_image = images.save(pair, detections)
+                labels = replace(
+                    results,
+                    boxes=_as_array(in_image.boxes),
+                    corners=None,
+                    size=_size_of(in_image),
+                    file_name=file_name,
+                )
+                for write_labels in label_writers:
+                    write_labels(labels)
 
-
-@contextlib.contextmanager
-def _coco(folder: Path, *_: object) -> Iterator[Writer]:
-    with (folder / "detections.json").open("x") as file:
-        separators = itertools.chain([""], itertools.repeat(",\n"))
-
-        def write(moment: FramePair, found: Detections) -> None:
-            categories = range(len(found.names))
-            for entry in coco_entries(_as_table(found), [moment.name], categories, found.names):
-                file.write(next(separators) + json.dumps(entry))
-
-        file.write("[")
-        try:
-            yield write
-        finally:
-            file.write("]\n")
-
-
-@contextlib.contextmanager
-def _dota(folder: Path, _: FramePair, first: Detections) -> Iterator[Writer]:
-    (folder / "dota").mkdir()
-    paths = [folder / "dota" / dota_file_name(name) for name in first.names]
-    for path in paths:
-        path.touch()
-
-    def write(moment: FramePair, found: Detections) -> None:
-        rows = _as_table(found)
-        for label in set(rows.labels.tolist()):
-            with paths[label].open("a") as file:
-                file.write(dota_rows(rows[rows.labels == label], [moment.name]))
-
-    yield write
+        yield write
 
 
-_FORMATS: dict[str, Callable[..., Any]] = {"yolo": _yolo, "coco": _coco, "dota": _dota}
+def _size_of(detections: Detections) -> tuple[int, int]:
+    assert detections.size is not None  # a Detector's results have it
+    return detections.size
+
+
+def _as_array(values: torch.Tensor) -> np.ndarray:
+    return values.double().numpy()
+
+
+def _as_results(
+    name: str, number: int, detections: Detections, homography: Homography | None
+) -> FrameResults:
+    in_infrared = detections.in_infrared
+    corners = None
+    if homography is not None and in_infrared is not detections:
+        # The boxes' own outlines in the visible image, where the boxes only enclose them.
+        to_visible = torch.from_numpy(np.linalg.inv(np.asarray(homography)))
+        corners = _as_array(geometry.project(in_infrared.corners, to_visible))
+    return FrameResults(
+        name=name,
+        number=number,
+        boxes=_as_array(detections.boxes),
+        scores=_as_array(detections.scores),
+        labels=detections.labels.numpy(),
+        corners=corners,
+        infrared_boxes=None if in_infrared is detections else _as_array(in_infrared.boxes),
+        track_ids=None if detections.track_ids is None else detections.track_ids.numpy(),
+    )

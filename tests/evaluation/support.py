@@ -74,3 +74,29 @@ def pycocotools_scores(labels, results):
         name: None if judge.stats[i] < 0 else 100 * judge.stats[i]
         for name, i in COCO_FIGURES.items()
     }
+
+
+def rotated_problem():
+    """Rotated labels of three classes in 50 images, and detections near them, best first."""
+    random = np.random.default_rng(0)
+    annotations, results = [], []
+    for image in range(50):
+        boxes = random.uniform([0, 0, 8, 8, -1.5], [200, 200, 60, 60, 1.5], (12, 5))
+        classes, near = random.integers(3, size=12), random.integers(12, size=40)
+        errors = random.uniform(-1, 1, (40, 5)) * [8, 8, 6, 6, 0.4] * random.random((40, 1))
+        guesses = np.roll(classes[near], image % 9 == 0)
+        scores = np.sort(random.random(40))[::-1]
+        annotations += [
+            {"image_id": image, "category_id": int(number), "rbox": box.tolist()}
+            for number, box in zip(classes, boxes, strict=True)
+        ]
+        results += [
+            {"image_id": image, "category_id": int(number), "rbox": box.tolist(), "score": score}
+            for number, box, score in zip(guesses, boxes[near] + errors, scores, strict=True)
+        ]
+    labels = {
+        "images": [{"id": image} for image in range(50)],
+        "categories": [{"id": number, "name": f"class {number}"} for number in range(3)],
+        "annotations": annotations,
+    }
+    return labels, results

@@ -1,4 +1,3 @@
-import json
 import math
 from collections import defaultdict
 
@@ -6,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from ivyolo import InputError, boxes, evaluate
+from ivyolo import boxes, evaluate
 from ivyolo.evaluation.overlaps import quadrilateral_iou
 from tests import oracles
-from tests.data.support import write
-from tests.evaluation.support import coco_problem, pycocotools_scores
+from tests.data.support import voc, write
+from tests.evaluation.support import coco_problem, pycocotools_scores, rotated_problem
 from tests.ops.scenes import clustered
 
 
@@ -192,56 +191,21 @@ def test_kaists_rules(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        (
-            "r.json",
-            [{"image_id": "x", "category_id": 3, "bbox": [1] * 4, "score": 1}],
-            "detection 1: image x",
-        ),
-        (
-            "r.json",
-            [{"image_id": "f0", "category_id": 4, "bbox": [1] * 4, "score": 1}],
-            "category_id 4",
-        ),
-        (
-            "r.json",
-            [{"image_id": "f0", "category_id": 3, "bbox": [1] * 3, "score": 1}],
-            "bbox must be 4",
-        ),
-        ("r.json", [{"image_id": "f0", "category_id": 3, "bbox": [1] * 4}], "lacks 'score'"),
-        ("r.json", "[1,\n", "line 2: not valid JSON"),
-        ("r.txt", "1,1,1,1,1,1\n0,1,1,1,1,1", "line 2: image 0 is not from 1 to 40"),
-        ("Task1_cow.txt", "", "no name in common"),
-    ],
-)
-def test_a_bad_result_file_is_named(tmp_path, name, content, message):
-    write(tmp_path, {"l.json": coco_problem(0)[0], name: content})
-    with pytest.raises(InputError, match=f"{name}.*{message}"):
-        evaluate(data=tmp_path / "l.json", detections=tmp_path / name)
+def test_probiou_gives_the_figures_of_ultralytics(tmp_path):
+    """Recorded from Ultralytics 8.4.190: batch_probiou, match_predictions and ap_per_class."""
+    labels, results = rotated_problem()
+    write(tmp_path, {"l.json": labels, "r.json": results})
+    scores = evaluate(data=tmp_path / "l.json", detections=tmp_path / "r.json", protocol="probiou")
+    recorded = {"mAP50": 59.477296213, "mAP75": 46.730641184, "mAP50-95": 42.622945240}
+    assert scores.summary == pytest.approx(recorded, abs=1e-6)
 
 
-def test_figures_and_result_files_keep_names_as_text(tmp_path):
-    names = ["$\\oops{ ../a", "_b"]
-    rows = [
-        {"image_id": 1, "category_id": n % 2, "bbox": [20 * n, 0, 9, 9], "score": 0.9}
-        for n in range(4)
+def test_an_area_that_is_not_cared_for_excuses_every_class(tmp_path):
+    labels = voc(("car", 0, 0, 9, 9), ("person", 20, 0, 29, 9), ("DontCare", 0, 30, 60, 60))
+    results = [
+        {"image_id": "a", "category_name": name, "bbox": box, "score": score}
+        for name, x in (("car", 0), ("person", 20))
+        for box, score in (([x, 0, 9, 9], 0.5), ([x, 40, 9, 9], 0.9))
     ]
-    labels = {
-        "images": [{"id": 1, "file_name": "a b;c.png"}],
-        "categories": [{"id": n, "name": names[n]} for n in (0, 1)],
-        "annotations": rows[:3],
-    }
-    write(tmp_path, {"l.json": labels, "r.json": [rows[0], rows[1] | {"category_id": 0}, rows[3]]})
-    out = tmp_path / "out"
-    scores = evaluate(
-        data=tmp_path / "l.json", detections=tmp_path / "r.json", out=out, save=["coco", "dota"]
-    )
-    confusion = json.loads((out / "figures.json").read_text())["confusion"]
-    assert confusion["true_by_detected"] == [[1, 0, 1], [1, 0, 0], [0, 1, 0]]
-    assert (out / "precision_recall.png").stat().st_size > 0
-    for saved in ("detections.json", "dota"):
-        assert evaluate(data=tmp_path / "l.json", detections=out / saved) == scores
-    with pytest.raises(InputError, match="already in use"):
-        evaluate(data=tmp_path / "l.json", detections=tmp_path / "r.json", out=out)
+    write(tmp_path, {"data/thermal/a.png": 1, "data/Annotations/a.xml": labels, "r.json": results})
+    assert evaluate(data=tmp_path / "data", detections=tmp_path / "r.json")["mAP50"] == 100

@@ -29,12 +29,15 @@ def expect_large_blocks() -> None:
     bytes(31 << 20)  # it adapts to blocks of up to 32 MB
 
 
-def keep_freed_memory() -> None:
-    """Have glibc keep freed blocks for reuse, until the process ends.
+def keep_freed_memory() -> bool:
+    """Have glibc keep freed blocks for reuse, until the process ends. Returns whether it will.
 
     It otherwise returns large ones at once, and on a CPU every training step then pays page faults
     for all its activations. The command line calls this; a program of your own may.
     """
-    if platform.libc_ver()[0] == "glibc":
-        for setting in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    # glibc before 2.35 refuses so high a threshold. Setting the other one alone would then switch
+    # off its own adaptation, and be slower than doing nothing.
+    return bool(mallopt(_MMAP_THRESHOLD, 1 << 30) and mallopt(_TRIM_THRESHOLD, 1 << 30))

@@ -23,7 +23,8 @@ def choose_dtype(precision: str, device: torch.device, training: bool) -> torch.
     if precision in PRECISIONS:
         return PRECISIONS[precision]
     if precision != "auto":
-        raise InputError(f"precision must be auto, {', '.join(PRECISIONS)}, not {precision!r}")
+        names = ", ".join([*PRECISIONS] if training else [*PRECISIONS, "int8"])
+        raise InputError(f"precision must be auto, {names}, not {precision!r}")
     if device.type == "cuda":
         # float16 has more digits, and bfloat16 the range that gradients need.
         wide = training and torch.cuda.get_device_capability(device) >= (8, 0)

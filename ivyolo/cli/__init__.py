@@ -10,7 +10,18 @@ import typer
 from typer import Option
 
 from ivyolo import __version__
-from ivyolo.cli import check_data, demo, doctor, evaluate, export, predict, register, train
+from ivyolo.cli import (
+    calibrate,
+    check_data,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    info,
+    predict,
+    register,
+    train,
+)
 from ivyolo.errors import InputError
 
 app = typer.Typer(
@@ -26,6 +37,8 @@ app.command("train")(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)
 app.command("export")(export.export)
+app.command("calibrate")(calibrate.calibrate)
+app.command("info")(info.info)
 app.command("check-data")(check_data.check_data)
 app.command("register")(register.register)
 app.command("doctor")(doctor.doctor)
@@ -60,7 +73,6 @@ def main() -> None:
 
     keep_freed_memory()
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")  # our own messages say more
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open files are finished
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logger = logging.getLogger("ivyolo")

@@ -9,7 +9,6 @@ from typing import Any, overload
 
 import torch
 
-from ivyolo._support.devices import choose_device, choose_dtype
 from ivyolo._support.files import AnyPath
 from ivyolo.errors import InputError, require_packages
 from ivyolo.imaging.images import ImageLike
@@ -28,12 +27,12 @@ from ivyolo.inference.call_settings import (
 )
 from ivyolo.inference.detections import Detections
 from ivyolo.inference.engine import Engine
+from ivyolo.inference.engine_choice import choose_engine
 from ivyolo.inference.onnx_engine import OnnxEngine
 from ivyolo.inference.onnx_file import OnnxFile
 from ivyolo.inference.pairs import Pair, check_cameras, load_pair
 from ivyolo.inference.runner import Runner
 from ivyolo.inference.sources import FramePair, open_sources
-from ivyolo.inference.torch_engine import TorchEngine
 from ivyolo.inference.weights_info import WeightsInfo
 from ivyolo.model import IVYOLO
 from ivyolo.model.checkpoint import Checkpoint
@@ -54,7 +53,8 @@ class Detector:
             checkpoint's, or 640 for a bare network.
         device: By default the best there is.
         precision: ``auto``, for 16 bits where the hardware is faster in them, or ``float32``,
-            ``bfloat16`` or ``float16``.
+            ``bfloat16`` or ``float16``. ``int8`` is the fastest on a CPU, and needs a checkpoint
+            with the activation ranges that training or ``ivyolo calibrate`` stores.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Detector:
             size = check_image_size(model.image_size if image_size is None else image_size)
             network = copy.deepcopy(model.model).cpu().eval()
             self._weights = replace(model, model=network, training_state={})
-            engine = _build_engine(self._weights, size, device, precision)
+            engine = choose_engine(network, size, device, precision, model.activation_ranges)
             self._runner = Runner(engine, WeightsInfo.of(self._weights))
         self._device = device
         self._precision = precision
@@ -295,11 +295,3 @@ class Detector:
         if isinstance(visible, str | os.PathLike):
             subject = visible
         return load_pair(visible, infrared, settings.inputs, self.cameras, subject)
-
-
-def _build_engine(
-    checkpoint: Checkpoint, image_size: int, device: Device, precision: str
-) -> Engine:
-    chosen_device = choose_device(device)
-    dtype = choose_dtype(precision, chosen_device, training=False)
-    return TorchEngine(checkpoint.model, image_size, chosen_device, dtype)

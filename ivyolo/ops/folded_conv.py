@@ -30,7 +30,7 @@ class FoldedConv(nn.Module):
         self.weight = weight.contiguous(memory_format=torch.channels_last)
         self.bias, self.stride = bias.to(weight.dtype), stride
         self.fused = weight.shape[3] % 2 == 1 and has_conv_kernel(weight)
-        self._padded_bias = functional.pad(bias.float(), (0, -len(bias) % _cpu_conv.BLOCK))
+        self._padded_bias = functional.pad(bias.float(), (0, -len(bias) % _cpu_conv.GROUP))
         self._packed: dict[tuple[int, ...], list[Tensor]] = {}
 
     def forward(
@@ -68,14 +68,13 @@ class FoldedConv(nn.Module):
         else:
             _cpu_conv.conv_silu(
                 maps=sources,
-                weights=weights[0],
+                weight=self.weight,
                 bias=self._padded_bias,
                 residual=residual,
                 residual_stride=pitch,
                 out=out,
                 height=height,
                 width=width,
-                kernel_size=kernel,
                 stride=stride,
             )
         return out
@@ -104,6 +103,6 @@ class FoldedConv(nn.Module):
             self._packed[widths] = (
                 [part.clone(memory_format=torch.contiguous_format) for part in parts]
                 if on_gpu
-                else [_cpu_conv.pack_weights(parts)]
+                else []
             )
         return self._packed[widths]

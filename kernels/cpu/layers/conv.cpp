@@ -1,272 +1,141 @@
-// Convolution with bias, SiLU and a residual, on channels-last maps that are read where they lie.
-//
-// A tile of pixels by output channels is summed in registers. Its inputs are reached through a
-// table of pointers, one to each tap of each pixel, so padding, strides, upsampling and
-// concatenation all cost no copy.
-#include "cpu/layers/numbers.h"
-#include "cpu/layers/tile.h"
+// The plan's kernels expect padding round a map, whole words in an input pixel and whole groups in
+// an output pixel. A map that lacks these goes through a padded copy, one image at a time.
+#include "cpu/layers/conv.h"
+
+#include <cstring>
+#include <memory>
+
+#include "cpu/loops.h"
 
 namespace ivyolo::cpu {
 namespace {
 
-// A word is four bytes of a pixel: one float, or two bfloat16. A block of weights holds a word for
-// each of kLanes output channels, for each word of the input.
-constexpr int kWord = 4;
+constexpr int64_t kLargestWindow = 1 << 15;  // the plan's coordinates have 16 bits
 
-// Floats in registers of kBytes. A tile is kPixels by at most kBlocks blocks, which fills them.
-template <int kBytes, int kTilePixels, int kTileBlocks>
-struct Floats {
-  using Stored = float;
-  typedef float Vector __attribute__((vector_size(kBytes)));
-  typedef float InMemory __attribute__((vector_size(kBytes), aligned(4), may_alias));
-  static constexpr int kPixels = kTilePixels, kBlocks = kTileBlocks;
-
-  static void add(Vector& sum, const Vector& weights, const char* word) {
-    sum += weights * *reinterpret_cast<const float*>(word);
-  }
-  static void add_half(Vector&, const Vector&, const char*) {}
-};
-
-#ifdef __x86_64__
-#define IVYOLO_BF16 target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx2,fma,bmi,bmi2")
-
-struct Pairs : Floats<64, 10, 2> {
-  using Stored = BFloat16;
-  typedef uint32_t Words __attribute__((vector_size(64)));
-
-  template <class Bits>
-  __attribute__((IVYOLO_BF16)) static void dot(Vector& sum, const Vector& weights, const char* at) {
-    Bits bits;
-    memcpy(&bits, at, sizeof bits);
-    const Words pairs = Words{} + bits;
-    Vector total = sum;
-    asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(weights), "v"(pairs));
-    sum = total;
-  }
-  static void add(Vector& sum, const Vector& w, const char* at) { dot<uint32_t>(sum, w, at); }
-  static void add_half(Vector& sum, const Vector& w, const char* at) { dot<uint16_t>(sum, w, at); }
-};
-
-template <class Body>
-__attribute__((IVYOLO_BF16, flatten)) void run_avx512_bf16(const Body& body) {
-  body();
-}
-#endif
-
-struct Source {
-  const char* data;
-  int64_t bytes, pitch;  // of a pixel's channels, and from one pixel to the next
-  int shift;             // 1 if it is half the size
-};
-
-struct Job {
-  std::vector<Source> sources;
-  const char *weights, *zeros;
-  const float* bias;
-  const void* residual;
-  void* out;
-  int height, width, out_height, out_width, kernel, stride;
-  int64_t out_channels, residual_pitch, words;
-};
-
-template <class Arithmetic>
-class Tiles {
-  using S = typename Arithmetic::Stored;
-  using Vector = typename Arithmetic::Vector;
-  using InMemory = typename Arithmetic::InMemory;
-  static constexpr int kPixels = Arithmetic::kPixels, kBlocks = Arithmetic::kBlocks;
-
+class StagedMap {
  public:
-  static int64_t per_image(const Job& job) {
-    return ceil_div(int64_t{job.out_height} * job.out_width, kPixels);
+  // The kernels need `halo` pixels of padding, and pixels of a multiple of `unit` bytes.
+  StagedMap(const Map& map, plan::Element element, int64_t height, int64_t width, int halo,
+            int64_t unit)
+      : element_(element), height_(height), width_(width), halo_(halo) {
+    const auto [address, channels, pixel_stride, shift] = map;
+    const int64_t size = element == plan::Element::kFloat32 ? 4 : 2;
+    data_ = reinterpret_cast<char*>(address);
+    bytes_ = channels * size;
+    stride_ = pixel_stride * size;
+    shift_ = shift;
+    padded_bytes_ = ceil_div(bytes_, unit) * unit;
+    copy_row_ = (width + 2 * halo) * padded_bytes_;
+    if (halo || padded_bytes_ != bytes_) copy_.reset(new char[(height + 2 * halo) * copy_row_]);
   }
 
-  static void run(const Job& job, int64_t begin, int64_t end, const char** table) {
-    const int64_t pixels = int64_t{job.out_height} * job.out_width, tiles = per_image(job);
-    for (int64_t tile = begin; tile < end; ++tile) {
-      const int64_t image = tile / tiles, first = tile % tiles * kPixels;
-      const int count = int(at_most<int64_t>(kPixels, pixels - first));
-      point(job, image, int(first), table);
-      for (int64_t channel = 0; channel < job.out_channels; channel += kBlocks * kLanes) {
-        if (kBlocks > 1 && job.out_channels - channel > kLanes) {
-          compute<kBlocks>(job, table, image * pixels + first, count, channel);
-        } else {
-          compute<1>(job, table, image * pixels + first, count, channel);
-        }
+  // The map from pixel (top, left) on.
+  plan::View view(int64_t image, int64_t top, int64_t left) const {
+    plan::View view;
+    view.offset = int64_t(copy_ ? in_copy(top, left) : in_map(image, top, left));
+    view.row_stride = uint32_t(copy_ ? copy_row_ : (width_ >> shift_) * stride_);
+    view.pixel_stride = uint32_t(copy_ ? padded_bytes_ : stride_);
+    view.element = element_;
+    view.words = int(padded_bytes_ / plan::kWord);
+    view.upsampled = shift_ && !copy_;
+    return view;
+  }
+
+  void read(int threads, int64_t image) const {
+    for_rows(threads, halo_, [&](int64_t y) {
+      char* row = in_copy(y, -halo_);
+      const bool inside = 0 <= y && y < height_;
+      if (inside && !shift_ && stride_ == bytes_ && bytes_ == padded_bytes_) {
+        memset(row, 0, halo_ * bytes_);
+        memcpy(in_copy(y, 0), in_map(image, y, 0), width_ * bytes_);
+        memset(in_copy(y, width_), 0, halo_ * bytes_);
+        return;
       }
-    }
+      memset(row, 0, copy_row_);
+      for (int64_t x = 0; inside && x < width_; ++x) {
+        memcpy(in_copy(y, x), in_map(image, y, x), bytes_);
+      }
+    });
+  }
+
+  void write(int threads, int64_t image) const {
+    for_rows(threads, 0, [&](int64_t y) {
+      for (int64_t x = 0; x < width_; ++x) memcpy(in_map(image, y, x), in_copy(y, x), bytes_);
+    });
   }
 
  private:
-  // Fills a row of kLanes pointers for each tap of each source.
-  IVYOLO_INLINE static void point(const Job& job, int64_t image, int first, const char** table) {
-    const int kernel = job.kernel, stride = job.stride, out_width = job.out_width;
-    const uint32_t height = job.height, width = job.width;
-    int top[kLanes], left[kLanes];
-    const int row = first / out_width, column = first % out_width;
-    IVYOLO_FOR_LANES(i, kLanes) top[i] = row, left[i] = column + i;
-    for (int last = column + kPixels - 1; last >= out_width; last -= out_width) {
-      IVYOLO_FOR_LANES(i, kLanes) {
-        const int wraps = left[i] >= out_width;
-        top[i] += wraps, left[i] -= wraps * out_width;
-      }
-    }
-    const int radius = kernel / 2;
-    const bool interior = at_most(row, column) * stride >= radius &&
-                          row * stride + radius < job.height &&
-                          (column + kPixels - 1) * stride + radius < job.width;
-    const uintptr_t zeros = uintptr_t(job.zeros);
-    for (const Source& source : job.sources) {
-      const uint32_t shift = source.shift, pitch = uint32_t(source.pitch);
-      const uintptr_t data =
-          uintptr_t(source.data) + image * (height >> shift) * (width >> shift) * pitch;
-      uintptr_t along[kLanes];
-      IVYOLO_FOR_LANES(i, kLanes) along[i] = uint64_t{uint32_t(i * stride)} * pitch;
-      for (int dy = -radius; dy <= radius; ++dy) {
-        for (int dx = -radius; dx <= radius; ++dx, table += kLanes) {
-          if (interior && !shift) {
-            const uintptr_t start =
-                data + (int64_t{row * stride + dy} * width + column * stride + dx) * pitch;
-            IVYOLO_FOR_LANES(i, kLanes) table[i] = reinterpret_cast<const char*>(start + along[i]);
-            continue;
-          }
-          IVYOLO_FOR_LANES(i, kLanes) {
-            const uint32_t y = top[i] * stride + dy, x = left[i] * stride + dx;
-            const uint32_t pixel = (y >> shift) * (width >> shift) + (x >> shift);
-            const uintptr_t inside = data + uint64_t{pixel} * pitch;
-            table[i] = reinterpret_cast<const char*>((y < height) & (x < width) ? inside : zeros);
-          }
-        }
-      }
-    }
+  template <class Body>
+  void for_rows(int threads, int halo, const Body& body) const {
+    if (!copy_) return;
+    parallel_for(threads, height_ + 2 * halo, height_ * copy_row_ / 4,
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t row = begin; row < end; ++row) body(row - halo);
+                 });
   }
 
-  template <int kCount>
-  IVYOLO_INLINE static void compute(const Job& job, const char* const* table, int64_t pixel,
-                                    int count, int64_t channel) {
-    constexpr int kBlockBytes = kLanes * kWord, kPerBlock = kBlockBytes / sizeof(Vector);
-    constexpr int kVectors = kCount * kPerBlock;
-    const int64_t block_pitch = job.words * kBlockBytes;
-    const char* weights = job.weights + channel / kLanes * block_pitch;
-    Vector sums[kPixels][kVectors];
-    unrolled<kPixels * kVectors>([&](auto i) {
-      sums[i / kVectors][i % kVectors] =
-          reinterpret_cast<const InMemory*>(job.bias + channel)[i % kVectors];
-    });
-
-    for (const Source& source : job.sources) {
-      const int64_t bytes = source.bytes;
-      for (int tap = job.kernel * job.kernel; tap > 0; --tap, table += kLanes) {
-        const auto step = [&](int64_t at, auto add) {
-          Vector w[kVectors];
-          unrolled<kVectors>([&](auto v) {
-            const char* block = weights + v / kPerBlock * block_pitch;
-            w[v] = reinterpret_cast<const InMemory*>(block)[v % kPerBlock];
-          });
-          unrolled<kPixels * kVectors>([&](auto i) {
-            add(sums[i / kVectors][i % kVectors], w[i % kVectors], table[i / kVectors] + at);
-          });
-          weights += kBlockBytes;
-        };
-        int64_t at = 0;
-        for (; at + kWord <= bytes; at += kWord) {
-          step(at, [](auto&&... terms) { Arithmetic::add(terms...); });
-        }
-        if (sizeof(S) < kWord && at < bytes) {
-          step(at, [](auto&&... terms) { Arithmetic::add_half(terms...); });
-        }
-      }
-    }
-
-    alignas(64) float totals[kPixels * kCount * kLanes];
-    unrolled<kPixels * kVectors>(
-        [&](auto i) { reinterpret_cast<InMemory*>(totals)[i] = sums[i / kVectors][i % kVectors]; });
-    IVYOLO_FOR_LANES(i, kPixels * kCount * kLanes) totals[i] *= sigmoid(totals[i]);
-    const int64_t pitch = job.out_channels, residual_pitch = job.residual_pitch;
-    const auto finish = [&](int lanes) {
-      S* out = static_cast<S*>(job.out) + pixel * pitch + channel;
-      for (int p = 0; p < count; ++p, out += pitch) {
-        const float* z = totals + p * kCount * kLanes;
-        if (job.residual) {
-          const S* other =
-              static_cast<const S*>(job.residual) + (pixel + p) * residual_pitch + channel;
-          IVYOLO_FOR_LANES(i, lanes) out[i] = narrow<S>(z[i] + widen(other[i]));
-        } else {
-          IVYOLO_FOR_LANES(i, lanes) out[i] = narrow<S>(z[i]);
-        }
-      }
-    };
-    pitch - channel >= kCount* kLanes ? finish(kCount * kLanes) : finish(int(pitch - channel));
+  char* in_map(int64_t image, int64_t y, int64_t x) const {
+    const int64_t row = image * (height_ >> shift_) + (y >> shift_);
+    return data_ + (row * (width_ >> shift_) + (x >> shift_)) * stride_;
   }
 
-  // Constant indices are what keeps the sums in registers.
-  template <int kCount, int kIndex = 0, class Body>
-  IVYOLO_INLINE static void unrolled(const Body& body) {
-    body(std::integral_constant<int, kIndex>{});
-    if constexpr (kIndex + 1 < kCount) unrolled<kCount, kIndex + 1>(body);
+  char* in_copy(int64_t y, int64_t x) const {
+    return copy_.get() + (y + halo_) * copy_row_ + (x + halo_) * padded_bytes_;
   }
+
+  plan::Element element_;
+  int64_t height_, width_, bytes_, stride_, padded_bytes_, copy_row_;
+  int halo_, shift_;
+  char* data_;
+  std::unique_ptr<char[]> copy_;
 };
-
-template <class Arithmetic, class Runner>
-void convolve(int threads, int64_t batch, const Job& job, Runner runner) {
-  const int64_t tiles = batch * Tiles<Arithmetic>::per_image(job);
-  parallel_for(
-      threads, tiles, tiles * job.words * job.out_channels, [&](int64_t begin, int64_t end) {
-        const Scratch<const char*> table(job.sources.size() * job.kernel * job.kernel * kLanes);
-        runner([&] { Tiles<Arithmetic>::run(job, begin, end, table); });
-      });
-}
 
 }  // namespace
 
-bool convolves_bfloat16() {
-#ifdef __x86_64__
-  return active_isa == Isa::kAvx512 && __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
+void conv_silu(int threads, plan::Element element, const std::vector<Map>& maps,
+               std::uintptr_t weights, std::uintptr_t scales, std::uintptr_t biases,
+               const std::optional<Map>& residual, const Map& out, int64_t batch, int64_t height,
+               int64_t width, int kernel_size, int stride) {
+  const int64_t out_height = ceil_div(height, stride), out_width = ceil_div(width, stride);
+  const int64_t group_bytes = plan::kGroup * (element == plan::Element::kFloat32 ? 4 : 2);
+  std::vector<StagedMap> sources;
+  for (const Map& map : maps) {
+    sources.emplace_back(map, element, height, width, kernel_size / 2, plan::kWord);
+  }
+  const StagedMap result(out, element, out_height, out_width, 0, group_bytes);
+  std::optional<StagedMap> added;
+  if (residual) added.emplace(*residual, element, out_height, out_width, 0, group_bytes);
 
-void conv_silu(int threads, Dtype dtype, std::vector<Map> maps, const void* weights,
-               const float* bias, const void* residual, int64_t residual_pitch, void* out,
-               int64_t batch, int height, int width, int64_t out_channels, int kernel, int stride) {
-  const int64_t size = dtype == Dtype::kFloat32 ? 4 : 2;
-  Job job{{},
-          static_cast<const char*>(weights),
-          nullptr,
-          bias,
-          residual,
-          out,
-          height,
-          width,
-          int(ceil_div(height, stride)),
-          int(ceil_div(width, stride)),
-          kernel,
-          stride,
-          out_channels,
-          residual_pitch,
-          0};
-  for (const auto& [data, channels, pitch, shift] : maps) {
-    job.sources.push_back(
-        {reinterpret_cast<const char*>(data), channels * size, pitch * size, shift});
-    job.words += kernel * kernel * ceil_div(channels * size, kWord);
-  }
-  const std::vector<float> zeros(job.words);
-  job.zeros = reinterpret_cast<const char*>(zeros.data());
+  plan::Filter filter;
+  filter.kernel_size = kernel_size;
+  filter.stride = stride;
+  filter.groups = int(ceil_div(std::get<1>(out), plan::kGroup));
+  filter.weights = weights;
+  filter.scales = scales;
+  filter.biases = biases;
+  filter.activation = plan::Activation::kSilu;
+  if (out_height * out_width * filter.groups < 256) threads = 1;
 
-#ifdef __x86_64__
-  if (dtype == Dtype::kBFloat16) {
-    return convolve<Pairs>(threads, batch, job, [](auto body) { run_avx512_bf16(body); });
+  for (int64_t image = 0; image < batch; ++image) {
+    for (const StagedMap& source : sources) source.read(threads, image);
+    if (added) added->read(threads, image);
+    std::vector<plan::Step> steps;
+    for (int64_t top = 0; top < out_height; top += kLargestWindow) {
+      for (int64_t left = 0; left < out_width; left += kLargestWindow) {
+        filter.sources.clear();
+        for (const StagedMap& source : sources) {
+          filter.sources.push_back(source.view(image, top * stride, left * stride));
+        }
+        if (added) filter.residual = added->view(image, top, left);
+        filter.out.view = result.view(image, top, left);
+        filter.out.height = int(at_most(out_height - top, kLargestWindow));
+        filter.out.width = int(at_most(out_width - left, kLargestWindow));
+        steps.push_back(filter);
+      }
+    }
+    plan::run(steps, plan::Call{}, threads);  // with no arena, offsets are addresses
+    result.write(threads, image);
   }
-  if (active_isa == Isa::kAvx512) {
-    return convolve<Floats<64, 10, 2>>(threads, batch, job, [](auto body) { run_avx512(body); });
-  }
-  if (active_isa == Isa::kAvx2) {
-    return convolve<Floats<32, 6, 1>>(threads, batch, job, [](auto body) { run_avx2(body); });
-  }
-#endif
-  convolve<Floats<16, 3, 1>>(threads, batch, job,
-                             [](auto body) __attribute__((flatten)) { body(); });
 }
 
 }  // namespace ivyolo::cpu

@@ -43,7 +43,9 @@ def from_corners(corners: Tensor) -> Tensor:
     points = corners.double() - origin[..., None, :]
     # The smallest box has a side along an edge of the hull, which joins one of these six pairs.
     edges = points[..., [1, 2, 3, 3, 2, 3], :] - points[..., [0, 1, 2, 0, 0, 1], :]
-    angles = torch.atan2(edges[..., 1], edges[..., 0])
+    if torch.compiler.is_exporting():  # ONNX Runtime has no float64 arctangent
+        edges = edges.float()
+    angles = torch.atan2(edges[..., 1], edges[..., 0]).double()
     x, y = rotate(points[..., None, :, 0], points[..., None, :, 1], -angles[..., None])
     fits = from_xyxy(torch.stack((x.amin(-1), y.amin(-1), x.amax(-1), y.amax(-1)), dim=-1))
     cx, cy = rotate(fits[..., 0], fits[..., 1], angles)

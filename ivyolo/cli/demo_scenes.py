@@ -10,7 +10,9 @@ from ivyolo import boxes
 from ivyolo.imaging.images import write_image
 
 NAMES = ("car", "truck", "person")
-_SIDES = (22, 11), (38, 13), (8, 7)
+_SIDES = (22, 11), (38, 13), (8, 7)  # each class's length and width, in pixels
+_WINDSCREEN = np.array([25, 30, 45])
+_ENGINE = np.array([250])  # or a person's head
 _ZOOM = 4  # scenes are drawn this much larger, and shrunk
 
 
@@ -20,11 +22,18 @@ def _ground(random: np.random.Generator, size: tuple[int, int], channels: int) -
     return (9 * coarse + 4 * fine).reshape(size[1], size[0], channels)
 
 
-def _paint(image: np.ndarray, box: np.ndarray, level: np.ndarray, part: tuple[float, ...]) -> None:
-    """Fill a ``part`` of a box: its offset along the box, its length and its width, as shares."""
+def _paint(
+    image: np.ndarray,
+    box: np.ndarray,
+    level: np.ndarray,
+    offset: float = 0,
+    length: float = 1,
+    width: float = 1,
+) -> None:
+    """Fill a box, or a part of it whose offset along it and whose sides are shares of the box's."""
     cx, cy, w, h, angle = box
-    centre = cx + part[0] * w * np.cos(angle), cy + part[0] * w * np.sin(angle)
-    corners = boxes.to_corners(torch.tensor([*centre, w * part[1], h * part[2], angle])).numpy()
+    centre = cx + offset * w * np.cos(angle), cy + offset * w * np.sin(angle)
+    corners = boxes.to_corners(torch.tensor([*centre, w * length, h * width, angle])).numpy()
     cv2.fillConvexPoly(image, np.rint(corners * _ZOOM - 0.5).astype(np.int32), level.tolist())
 
 
@@ -50,14 +59,14 @@ def make_scene(
             continue
         placed.append(box)
         labels.append(label)
-        chance, whole = random.random(), (0, 1, 1)
+        chance = random.random()
         if chance > 0.25:
-            _paint(visible, box, random.permutation([235, random.uniform(0, 235), 30]), whole)
+            _paint(visible, box, random.permutation([235, random.uniform(0, 235), 30]))
             if NAMES[label] != "person":
-                _paint(visible, box, np.array([25, 30, 45]), (0.2, 0.16, 0.8))  # the windscreen
+                _paint(visible, box, _WINDSCREEN, offset=0.2, length=0.16, width=0.8)
         if chance < 0.75:
-            _paint(infrared, box, random.uniform(160, 210, 1), whole)
-            _paint(infrared, box, np.array([250]), (0.3, 0.3, 0.6))  # the engine, or a head
+            _paint(infrared, box, random.uniform(160, 210, 1))
+            _paint(infrared, box, _ENGINE, offset=0.3, length=0.3, width=0.6)
 
     def finished(image: np.ndarray) -> np.ndarray:
         small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
@@ -75,11 +84,11 @@ def write_scenes(
         for kind in ("visible", "infrared", "labels"):
             (folder / kind / split).mkdir(parents=True)
         for index in range(count):
-            visible, infrared, found, labels = make_scene(random, size)
+            visible, infrared, objects, labels = make_scene(random, size)
             name = f"{split}/{split}{index:04}"
             write_image(folder / "visible" / f"{name}.png", visible)
             write_image(folder / "infrared" / f"{name}.png", infrared)
-            points = boxes.to_corners(torch.from_numpy(found))
+            points = boxes.to_corners(torch.from_numpy(objects))
             if not rotated:
                 points = boxes.enclose(points, rotated=False)[:, :4].unflatten(1, (2, 2))
             rows = np.column_stack((labels, (points / torch.tensor(size)).flatten(1)))

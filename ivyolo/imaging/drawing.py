@@ -89,19 +89,21 @@ def side_by_side(
     return picture
 
 
+def edges_on(visible: np.ndarray, infrared: np.ndarray) -> np.ndarray:
+    """A registered pair side by side, with the infrared image's edges drawn on the visible one."""
+    thermal = cv2.normalize(infrared, np.empty_like(infrared), 0, 255, cv2.NORM_MINMAX)
+    smooth = cv2.GaussianBlur(thermal, (0, 0), _zoom(thermal))
+    strong = float(np.percentile(np.hypot(*cv2.spatialGradient(smooth)), 93))
+    brightened = np.sqrt(visible * np.float32(255)).astype(np.uint8)  # for night frames
+    brightened[cv2.Canny(smooth, strong / 2, strong, L2gradient=True) > 0] = _colour(0)
+    return np.hstack([brightened, cv2.cvtColor(thermal, cv2.COLOR_GRAY2RGB)])
+
+
 def video_panel(size: Size) -> Size:
     """The ``panel`` for a video of frames of ``size``: at most 1920 pixels, with even sides."""
     scale = min(1.0, _WIDEST_VIDEO_PANEL / max(size))
     width, height = (max(2, round(side * scale / 2) * 2) for side in size)
     return width, height
-
-
-def fit(picture: np.ndarray | None, size: Size, background: int = 0) -> np.ndarray:
-    """The picture at the top left of a cell of ``size``, as large as fits."""
-    cell = np.full((size[1], size[0], 3), background, np.uint8)
-    if picture is not None:
-        paste(cell, _resized(picture, _largest_in(size_of(picture), size)), 0, 0)
-    return cell
 
 
 def sheet(
@@ -119,7 +121,8 @@ def sheet(
     grid = np.full((rows * pitch_y, columns * pitch_x, 3), 255, np.uint8)
     for index, picture in enumerate(pictures):
         left, top = index % columns * pitch_x + gap // 2, index // columns * pitch_y + gap // 2
-        paste(grid, fit(picture, (width, height), 255), left, top + title_height)
+        scaled = _resized(picture, _largest_in(size_of(picture), (width, height)))
+        paste(grid, scaled, left, top + title_height)
         if titles is not None:  # the end of a long path is what tells it from the others
             paste(grid, tag(titles[index], title_height, _WHITE)[:, -width:], left, top)
     return grid
@@ -208,7 +211,7 @@ def _draw_captions(
     scores = [None] * count if overlay.scores is None else overlay.scores.tolist()
     track_ids = [-1] * count if overlay.track_ids is None else overlay.track_ids.tolist()
     long_sides = (bounds[:, 2:] - bounds[:, :2]).max(1).tolist()
-    unnamed = set()
+    unnamed, short_captions = set(), []
     for box, long_side, label, score, track_id in zip(
         bounds.tolist(), long_sides, overlay.labels.tolist(), scores, track_ids, strict=True
     ):
@@ -225,6 +228,8 @@ def _draw_captions(
                 continue
         unnamed.add(label)
         if details:
-            placer.beside(box, tag(details[0], height, colour))
+            short_captions.append((box, tag(details[0], height, colour)))
     for label in sorted(unnamed):
         placer.at_an_edge(tag(overlay.names[label][:_LONGEST_NAME], full_height, _colour(label)))
+    for box, caption in short_captions:
+        placer.beside(box, caption)

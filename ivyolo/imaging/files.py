@@ -35,7 +35,11 @@ class _Header(NamedTuple):
 
 def read_image(source: Encoded) -> np.ndarray:
     """Height x width (x channels), with colour in RGB order. No-data values become NaN."""
-    if _is_tiff(source):
+    try:
+        content = source if isinstance(source, bytes) else read_bytes(source, _LARGEST_FILE)
+    except InputError as error:
+        raise BrokenImageError(str(error)) from None
+    if content.startswith(_TIFF_SIGNATURES):
         with _open_tiff(source) as tiff:
             pages = _full_pages(tiff)
             if len(pages) == 1:
@@ -44,19 +48,16 @@ def read_image(source: Encoded) -> np.ndarray:
             f"{_name(source)}: has {len(pages)} pages, where one image is needed. Save each as a"
             " file, or give the file to `predict` or `Detector.stream`"
         )
-    header = _header(source)
+    header = _header(io.BytesIO(content), source)
     try:
-        content = source if isinstance(source, bytes) else read_bytes(source, _LARGEST_FILE)
         image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
-    except InputError as error:
-        raise BrokenImageError(str(error)) from None
     except cv2.error:
         image = None
     if image is None:
         raise BrokenImageError(
             f"{_name(source)}: not an image, or one that is damaged or cut short"
         )
-    return _upright(swap_red_and_blue(image), header.orientation if header else 1)
+    return _upright(_swap_red_and_blue(image), header.orientation if header else 1)
 
 
 def count_pages(path: AnyPath) -> int:
@@ -90,7 +91,7 @@ def read_size(path: AnyPath) -> Size:
         with _open_tiff(path) as tiff:
             header: _Header | None = _page_header(_full_pages(tiff)[0], path)
     else:
-        header = _header(path)
+        header = _header(path, path)
     if header is None:
         height, width = read_image(path).shape[:2]
         return width, height
@@ -105,10 +106,10 @@ def looks_readable(path: AnyPath) -> bool:
 def encode_image(image: np.ndarray, suffix: str, quality: int = 95) -> bytes:
     """An 8-bit RGB or grey image in the format of ``suffix``. ``quality`` is for JPEG."""
     settings = [cv2.IMWRITE_JPEG_QUALITY, quality] if suffix.lower() in (".jpg", ".jpeg") else []
-    return cv2.imencode(suffix, swap_red_and_blue(image), settings)[1].tobytes()
+    return cv2.imencode(suffix, _swap_red_and_blue(image), settings)[1].tobytes()
 
 
-def swap_red_and_blue(image: np.ndarray) -> np.ndarray:
+def _swap_red_and_blue(image: np.ndarray) -> np.ndarray:
     """From OpenCV's BGR order to RGB, or back."""
     if image.ndim == 2 or image.shape[2] < 3:
         return image
@@ -137,10 +138,10 @@ def _checked_header(size: Size, orientation: Any, source: Encoded) -> _Header:
     return _Header(size, int(orientation) if orientation in range(1, 9) else 1)
 
 
-def _header(source: Encoded) -> _Header | None:
+def _header(file: io.BytesIO | AnyPath, source: Encoded) -> _Header | None:
     """None for a header that Pillow does not know. Refuses a huge image."""
     try:
-        with Image.open(_as_file(source)) as image:
+        with Image.open(file) as image:
             size = image.size
             orientation = image.getexif().get(_ORIENTATION_TAG) if "exif" in image.info else 1
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -150,14 +151,12 @@ def _header(source: Encoded) -> _Header | None:
     return _checked_header(size, orientation, source)
 
 
-def _is_tiff(source: Encoded) -> bool:
-    if isinstance(source, bytes):
-        return source.startswith(_TIFF_SIGNATURES)
+def _is_tiff(path: AnyPath) -> bool:
     try:
-        with open(source, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
             return file.read(4) in _TIFF_SIGNATURES
     except OSError as error:
-        raise BrokenImageError(f"{source}: {error.strerror}") from None
+        raise BrokenImageError(f"{path}: {error.strerror}") from None
 
 
 @contextlib.contextmanager

@@ -13,19 +13,9 @@ from torch import Tensor
 from ivyolo._support.files import AnyPath, write_bytes
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging import palettes, thermal
-from ivyolo.imaging.files import (
-    MOST_PIXELS,
-    TOO_LARGE,
-    Size,
-    encode_image,
-    read_image,
-    swap_red_and_blue,
-)
-from ivyolo.imaging.files import looks_readable as looks_readable
-from ivyolo.imaging.files import read_size as read_size
+from ivyolo.imaging.files import MOST_PIXELS, TOO_LARGE, Size, encode_image, read_image
 from ivyolo.model.input_settings import ThermalLevels
 
-from_bgr = swap_red_and_blue
 log = logging.getLogger(__name__)
 
 ImageLike = AnyPath | bytes | Image.Image | np.ndarray | Tensor

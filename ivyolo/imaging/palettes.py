@@ -20,10 +20,9 @@ _PALETTE_DISTANCE = 12  # and the most by which a typical pixel lies off its pal
 def to_grey(image: np.ndarray, palette: str, subject: str) -> np.ndarray:
     """The levels of an 8-bit RGB image. ``palette`` is as in ``ThermalLevels``."""
     if palette != "luma":
-        rows, columns = (
-            np.linspace(0, side - 1, _SAMPLES_A_SIDE).astype(int) for side in image.shape[:2]
-        )
-        palette = _recognise(image[rows[:, None], columns].reshape(-1, 3), palette, subject)
+        down, across = (max(1, side // _SAMPLES_A_SIDE) for side in image.shape[:2])
+        samples = image[down // 2 :: down, across // 2 :: across].reshape(-1, 3)
+        palette = _recognise(samples, palette, subject)
     if palette == "luma":
         return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     return _invert(image, palette)

@@ -1,7 +1,8 @@
-"""A file of points that match between the two cameras."""
+"""The homography from a file of points that match between the two cameras."""
 
 import re
 
+import cv2
 import numpy as np
 
 from ivyolo._support.files import AnyPath, read_text
@@ -22,7 +23,7 @@ def _columns(titles: list[str]) -> list[int] | None:
         for camera in _CAMERA_WORDS
         for axis in "xy"
     ]
-    return [own[0] for own in places] if all(len(own) == 1 for own in places) else None
+    return [place[0] for place in places] if all(len(place) == 1 for place in places) else None
 
 
 def read_points(path: AnyPath) -> np.ndarray:
@@ -47,3 +48,20 @@ def read_points(path: AnyPath) -> np.ndarray:
             )
         points.append(numbers([fields[column] for column in columns], path, line))
     return np.reshape(points, (-1, 2, 2))
+
+
+def fit_homography(path: AnyPath) -> tuple[np.ndarray, np.ndarray]:
+    """Fit to a file of matching points, a row each: visible x and y, then infrared x and y.
+
+    Returns the homography and each point's error in infrared pixels.
+    """
+    points = read_points(path)
+    if len(points) < 4:
+        raise InputError(f"{path}: {len(points)} matching points, but a homography needs 4 or more")
+    spreads = np.linalg.svd((points - points.mean(0)).transpose(1, 0, 2), compute_uv=False)
+    matrix = cv2.findHomography(points[:, 0], points[:, 1])[0]
+    flat = (spreads[:, 1] <= 1e-3 * spreads[:, 0]).any()
+    if flat or matrix is None or not np.isfinite(matrix).all() or np.linalg.matrix_rank(matrix) < 3:
+        raise InputError(f"{path}: the points lie on a line; choose some near each corner")
+    mapped = cv2.perspectiveTransform(points[:, :1].copy(), matrix)[:, 0]
+    return matrix, np.linalg.norm(mapped - points[:, 1], axis=1)

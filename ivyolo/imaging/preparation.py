@@ -19,9 +19,9 @@ def pack(visible: np.ndarray | None, infrared: np.ndarray | None) -> np.ndarray:
         packed: np.ndarray = np.full((*infrared.shape, 4), BLANK, np.uint8)
     else:
         packed = cv2.cvtColor(visible, cv2.COLOR_RGB2RGBA)
-    cv2.insertChannel(
-        np.full_like(packed[..., 0], BLANK) if infrared is None else infrared, packed, 3
-    )
+    if infrared is None:
+        infrared = np.full(packed.shape[:2], BLANK, np.uint8)
+    cv2.insertChannel(infrared, packed, 3)
     return packed
 
 
@@ -32,6 +32,7 @@ def fitted(size: Size, image_size: int) -> Size:
 
 
 def padded(side: int) -> int:
+    """``side`` rounded up to what the network's strides divide."""
     return -(-side // MULTIPLE) * MULTIPLE
 
 

@@ -18,7 +18,6 @@ import yaml
 from ivyolo._support.files import AnyPath, read_text
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging.images import Size, size_of
-from ivyolo.imaging.points import read_points
 from ivyolo.model.input_settings import Homography
 
 _Image = TypeVar("_Image", bound=np.ndarray | None)
@@ -79,7 +78,7 @@ class Registration:
         if visible is not None and (
             size_of(visible) != self.size or self.from_visible is not _IDENTITY
         ):
-            visible = _warp(visible, self.from_visible, self.size)  # type: ignore[assignment]
+            visible = warp(visible, self.from_visible, self.size)  # type: ignore[assignment]
         return visible, infrared
 
 
@@ -95,7 +94,8 @@ def prefilter_size(matrix: np.ndarray, size: Size) -> Size:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def _warp(image: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
+def warp(image: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
+    """The image through a 3 x 3 ``matrix`` into a frame of ``size``, black where it has nothing."""
     smaller = prefilter_size(matrix, size_of(image))
     if smaller != size_of(image):
         matrix = matrix @ scaling(smaller, size_of(image))
@@ -111,10 +111,10 @@ def as_homography(value: Any, subject: object = "homography") -> Homography | No
         return value
     if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isfile(value)):  # noqa: PTH113 (nine numbers may be too long for a Path)
         subject, value = value, _read_homography(value)
-    if isinstance(value, str):
-        value = value.translate(str.maketrans(",;[]", "    ")).split()
     try:
-        return Homography.from_json(value) if isinstance(value, Mapping) else Homography(value)
+        if isinstance(value, Mapping):
+            return Homography.from_json(value)
+        return Homography(_numbers_in(value))
     except InputError as error:
         raise InputError(f"{subject}: {error}") from None
 
@@ -125,7 +125,26 @@ def _read_homography(path: AnyPath) -> Any:
         content = yaml.safe_load(text)
     except yaml.YAMLError:
         return text  # rows of numbers with tabs or brackets are not YAML
-    return content.get("homography", content) if isinstance(content, dict) else content
+    if not isinstance(content, dict) or "homography" not in content:
+        return content
+    if isinstance(content["homography"], dict):  # as a data set's YAML file holds it
+        return content["homography"]
+    matrix = content["homography"]
+    sizes = {key: content[key] for key in ("visible_size", "infrared_size") if key in content}
+    return {"matrix": _numbers_in(matrix), **sizes}
+
+
+def _numbers_in(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.translate(str.maketrans(",;[]", "    ")).split()
+    return value
+
+
+def homography_as_yaml(homography: Homography) -> str:
+    """The text of a file that ``as_homography`` reads."""
+    values = homography.to_json()
+    values = {"homography": values.pop("matrix"), **values}
+    return yaml.safe_dump(values, default_flow_style=None, sort_keys=False)
 
 
 def with_sizes(homography: Homography, sizes: Iterable[tuple[Size, Size]]) -> Homography:
@@ -180,20 +199,3 @@ def _misses_view(matrix: np.ndarray, visible: Size, infrared: Size) -> bool:
     in_visible = _project(grid, np.linalg.inv(matrix))
     covered = ((in_visible >= 0) & (in_visible <= visible)).all(axis=1)
     return bool(covered.mean() < 2 / 3)
-
-
-def fit_homography(path: AnyPath) -> tuple[np.ndarray, np.ndarray]:
-    """Fit to a file of matching points, a row each: visible x and y, then infrared x and y.
-
-    Returns the homography and each point's error in infrared pixels.
-    """
-    points = read_points(path)
-    if len(points) < 4:
-        raise InputError(f"{path}: {len(points)} matching points, but a homography needs 4 or more")
-    spreads = np.linalg.svd((points - points.mean(0)).transpose(1, 0, 2), compute_uv=False)
-    matrix = cv2.findHomography(points[:, 0], points[:, 1])[0]
-    flat = (spreads[:, 1] <= 1e-3 * spreads[:, 0]).any()
-    if flat or matrix is None or not np.isfinite(matrix).all() or np.linalg.matrix_rank(matrix) < 3:
-        raise InputError(f"{path}: the points lie on a line; choose some near each corner")
-    mapped = cv2.perspectiveTransform(points[:, :1].copy(), matrix)[:, 0]
-    return matrix, np.linalg.norm(mapped - points[:, 1], axis=1)

@@ -9,9 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from ivyolo._support.prefetch import prefetch
-from ivyolo.data import pairing
-from ivyolo.data.folders import natural_order
-from ivyolo.data.pairing import ImagePair
+from ivyolo.data.pairing import ImagePair, pair_folders
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging.addresses import Address, is_url, shown
 from ivyolo.imaging.containers import is_device
@@ -97,6 +95,8 @@ def _read_ahead(pixels: int) -> int:
 
 def _folder_pairs(folders: Sequence[Path | None], convert: Converter) -> FramePairs:
     listed = pair_folders(folders[0], folders[1])
+    if all(folders) and not any(files.visible and files.infrared for files in listed):
+        raise InputError(f"{folders[0]} and {folders[1]}: no two images have the same name")
 
     def read(files: ImagePair) -> Iterable[FramePair]:
         for camera, folder in zip(CAMERA_NAMES, folders, strict=True):
@@ -190,21 +190,3 @@ def _noting_absences(
                     log.warning("From %.2f s the %s camera %s", pair.time, camera, state)
                 was_present[camera] = is_present
             yield pair
-
-
-def pair_folders(*folders: Path | None) -> list[ImagePair]:
-    shared = folders[0] is not None and folders[0] == folders[1]
-    indexes = [
-        pairing.index_images(folder, pairing.ENDINGS[camera] if shared else "") if folder else {}
-        for camera, folder in enumerate(folders)
-    ]
-    for folder, index in zip(folders, indexes, strict=True):
-        if folder and not index:
-            raise InputError(f"{folder}: holds no images" + " named for each camera" * shared)
-    if all(folders) and not indexes[0].keys() & indexes[1].keys():
-        raise InputError(f"{folders[0]} and {folders[1]}: no two images have the same name")
-    frames = indexes[1] | indexes[0]
-    return [
-        ImagePair(frames[key].name, *(i[key].path if key in i else None for i in indexes))
-        for key in sorted(frames, key=natural_order)
-    ]

@@ -1,18 +1,23 @@
-"""Thermal depth, the forms that images come in, and cameras that differ."""
+"""The forms that images come in."""
+
+import io
+import subprocess
+import sys
 
 import cv2
 import numpy as np
 import pytest
+import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ivyolo import InputError
-from ivyolo.data import open_dataset
-from ivyolo.imaging.images import as_infrared, as_visible, read_size
-from ivyolo.imaging.registration import as_homography, fit_homography
-from tests.data.support import voc, write
+from ivyolo.imaging.files import read_size
+from ivyolo.imaging.images import as_infrared, as_visible
+from tests.data.support import write
 
 RAMP = np.tile(np.linspace(6000, 8300, 80), (64, 1))
+RGB = np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -33,19 +38,17 @@ def test_raw_thermal_keeps_its_contrast_despite_hot_pixels(tmp_path, name, image
     assert np.array_equal(grey, as_infrared(image))
 
 
-def test_a_small_warm_thing_in_a_flat_scene_shows():
-    image = np.full((256, 256), 7000, np.uint16)
-    assert as_infrared(image).max() == 0
-    image[9:14, 9:14] = 7100
-    assert as_infrared(image)[11, 11] == 255
-
-
 def test_every_form_of_an_image_is_the_same_image(tmp_path):
     rgb = np.random.default_rng(0).integers(20, 200, (8, 9, 3), np.uint8)
     grey, tensor = rgb[..., 0], torch.from_numpy(rgb)
     write(tmp_path, {"rgb.png": rgb[..., ::-1], "grey.png": np.dstack([grey] * 3)})
     for form in (
         tmp_path / "rgb.png",
+        (tmp_path / "rgb.png").read_bytes(),
+        bytearray((tmp_path / "rgb.png").read_bytes()),
+        Image.fromarray(rgb),
+        rgb.astype(np.uint16),
+        rgb.astype(np.float32),
         rgb / 255,
         tensor,
         tensor.permute(2, 0, 1) / 255,
@@ -73,63 +76,117 @@ def test_bad_images_are_named(tmp_path):
         as_infrared(np.zeros((2, 1, 8, 8)))
 
 
-def test_a_header_gives_the_size_that_decoding_does(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (30, 20)).save(tmp_path / "a.jpg", exif=exif)
-    assert read_size(tmp_path / "a.jpg") == as_visible(tmp_path / "a.jpg").shape[1::-1] == (20, 30)
-
-
-def test_equal_aspects_are_resized_and_labels_follow(tmp_path):
-    files = {"visible/a.png": np.zeros((128, 160), np.uint8), "infrared/a.png": 9}
-    write(tmp_path, files | {"labels/a.xml": voc(("cat", 10, 8, 30, 24), size=(80, 64))})
-    (sample,) = open_dataset(tmp_path)
-    assert (sample.infrared.shape, sample.boxes.tolist()) == ((128, 160), [[40, 32, 40, 32, 0]])
-    write(tmp_path, {"labels/a.xml": voc(("cat", 10, 8, 30, 24))})
-    with pytest.raises(InputError, match="labels_from"):
-        open_dataset(tmp_path)[0]
-
-
-def test_unequal_views_need_a_homography(tmp_path):
-    visible = np.zeros((300, 300), np.uint8)
-    visible[52:100, 60:120] = 255  # three times the infrared's scale, and shifted by (30, 28)
-    files = {
-        "visible/a.png": visible,
-        "infrared/a.png": 9,
-        "labels/a.xml": voc(("cat", 60, 52, 120, 100), size=(300, 300)),
-    }
-    points = [
-        (x, y, (x - 30) / 3, (y - 28) / 3)
-        for x, y in ((0, 0), (300, 9), (290, 280), (5, 250), (99, 99))
-    ]
-    write(
-        tmp_path,
-        files | {"p.csv": "vx;vy;ix;iy\n" + "\n".join(";".join(map(str, p)) for p in points)},
-    )
-    with pytest.raises(InputError, match=r"a\.png: the visible image is 300x300.*register"):
-        open_dataset(tmp_path)[0]
-
-    matrix, errors = fit_homography(tmp_path / "p.csv")
-    assert errors.max() < 1e-3
-    write(tmp_path, {"d.yaml": f"homography: {matrix.tolist()}"})
-    (sample,) = open_dataset(tmp_path / "d.yaml")
-    assert sample.boxes[0].tolist() == pytest.approx([20, 16, 20, 16, 0], abs=1e-3)
-    weights = sample.visible[..., 0] / sample.visible[..., 0].sum()
-    centre = [
-        (weights.sum(axis) * (np.arange(weights.shape[1 - axis]) + 0.5)).sum() for axis in (0, 1)
-    ]
-    assert centre == pytest.approx([20, 16], abs=0.05)
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_image_is_turned_upright_as_a_file_and_as_a_pil_image(tmp_path, suffix, orientation):
+    exif, path = Image.Exif(), tmp_path / f"a{suffix}"
+    exif[0x0112] = orientation
+    Image.fromarray(RGB).save(path, exif=exif, lossless=True)
+    with Image.open(path) as image, Image.open(path) as other:
+        expected = ImageOps.exif_transpose(other)
+        assert read_size(path) == expected.size == ((16, 24) if orientation > 4 else (24, 16))
+        assert np.array_equal(as_visible(image), expected)
+        assert np.abs(as_visible(path) - np.asarray(expected, int)).max() <= 2
 
 
 @pytest.mark.parametrize(
-    "value", ["1 2 3", [[1, 0, 0], [2, 0, 0], [0, 0, 1]], "nan " * 9, {"a": 1}]
+    ("mode", "suffix"),
+    [(mode, ".png") for mode in ("P", "1", "LA", "RGBA")]
+    + [(mode, ".tif") for mode in ("P", "1", "LA", "CMYK", "YCbCr")],
 )
-def test_a_bad_homography_is_refused(value):
-    with pytest.raises(InputError, match="homography"):
-        as_homography(value)
+def test_every_pil_mode_gives_what_its_file_gives(tmp_path, mode, suffix):
+    image = Image.fromarray(RGB).convert(mode)
+    image.save(tmp_path / f"a{suffix}")
+    for form in (image, tmp_path / f"a{suffix}"):
+        assert np.abs(as_visible(form) - np.asarray(image.convert("RGB"), int)).max() <= 1
 
 
-def test_points_on_a_line_are_refused(tmp_path):
-    write(tmp_path, {"p.txt": "\n".join(f"{n} {n} {n} {2 * n}" for n in range(5))})
-    with pytest.raises(InputError, match="lie on a line"):
-        fit_homography(tmp_path / "p.txt")
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.float32])
+def test_visible_images_are_scaled_from_their_depth(bits, dtype):
+    assert np.array_equal(as_visible(np.rint(RGB * ((2**bits - 1) / 255)).astype(dtype)), RGB)
+
+
+def test_a_dark_image_spread_over_16_bits_stays_dark():
+    assert np.array_equal(as_visible((RGB // 20).astype(np.uint16) * 257), RGB // 20)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        (RGB / 255 - 0.45) / 0.225,
+        (RGB / 510 + 0.05) / 0.225,  # normalised, and so bright that nothing is negative
+        RGB / 127.5 - 1,
+        RGB - 114.0,
+        (RGB.astype(np.int16) - 128).astype(np.int8),
+    ],
+)
+def test_normalised_visible_images_are_refused(image):
+    with pytest.raises(InputError, match=r"visible: has values from .* normalised"):
+        as_visible(image)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_a_fourth_channel_is_infrared_unless_it_is_transparency(tmp_path, name):
+    thermal = RGB[::-1, :, 0]
+    stacked = np.dstack([RGB, thermal])
+    Image.fromarray(stacked).save(tmp_path / name)
+    for form in (tmp_path / name, stacked, torch.from_numpy(stacked).permute(2, 0, 1) / 255):
+        assert np.array_equal(as_visible(form), RGB)
+        assert np.array_equal(as_infrared(form), thermal)
+    alpha = np.where(thermal > 50, 255, 0).astype(np.uint8)
+    assert np.array_equal(as_infrared(np.dstack([thermal] * 3 + [alpha])), thermal)
+    with pytest.raises(InputError, match="no known palette"):
+        as_infrared(np.dstack([RGB, alpha]))
+
+
+def tiff(image, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, image, **options)
+    return file.getvalue()
+
+
+def test_tiff_files_as_other_tools_write_them():
+    raw = RAMP.astype(np.uint16)
+    holed, alpha = raw.copy(), np.full_like(raw, 65535)
+    holed[:9], alpha[:9] = 5800, 0  # too near the scene's values to be told from them
+    overview = io.BytesIO()
+    with tifffile.TiffWriter(overview) as writer:
+        writer.write(raw)
+        writer.write(raw[::2, ::2], subfiletype=1)
+    for content in (
+        tiff(holed, extratags=[(42113, "s", 0, "5800")]),
+        tiff(np.dstack([holed, alpha]), photometric="minisblack", extrasamples=["unassalpha"]),
+        tiff(raw, compression="zstd"),
+        tiff(raw, compression="lzw", predictor=True, tile=(16, 16), byteorder=">", bigtiff=True),
+        tiff(RAMP.astype(np.float16)),
+        tiff(65535 - raw, photometric="miniswhite"),
+        overview.getvalue(),
+    ):
+        assert np.abs(as_infrared(content)[30] - np.linspace(0, 255, 80)).max() < 2
+    planes = RGB.transpose(2, 0, 1).astype(np.uint16) * 257
+    assert np.array_equal(as_visible(tiff(planes, photometric="rgb", planarconfig="separate")), RGB)
+
+
+def test_tiff_files_that_are_not_one_image_are_refused():
+    for content, cause in (
+        (tiff(np.zeros((2, 8, 8), np.uint8)), "2 pages"),
+        (
+            tiff(np.zeros((8, 8, 5), np.uint8), photometric="minisblack", planarconfig="contig"),
+            "5 bands",
+        ),
+        (tiff(RAMP, compression="zlib")[:-50], "cut short"),
+        (b"II*\0", "cut short"),
+    ):
+        with pytest.raises(InputError, match=f"the image bytes: .*{cause}"):
+            as_infrared(content)
+
+
+def test_importing_adds_no_warnings_filter():
+    program = """
+import warnings, cv2, numpy, PIL.Image
+before = list(warnings.filters)
+import ivyolo.imaging.files
+assert warnings.filters == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

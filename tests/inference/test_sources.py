@@ -9,7 +9,7 @@ from ivyolo.imaging.losses import Losses
 from ivyolo.inference.sources import open_sources
 from ivyolo.model.input_settings import ThermalLevels
 from tests.data.support import write
-from tests.imaging.support import levels, video  # noqa: F401
+from tests.imaging.support import levels
 
 
 def test_folders_pair_by_name_and_go_on_with_one_camera(tmp_path, caplog):

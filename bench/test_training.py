@@ -9,10 +9,12 @@ from ivyolo import ops
 from ivyolo._support.devices import choose_dtype
 from ivyolo.cli.demo_scenes import write_scenes
 from ivyolo.data import open_dataset
-from ivyolo.training import augment
+from ivyolo.training.augment import Augmenter
 from ivyolo.training.config import Recipe
 from ivyolo.training.distributed import ProcessGroup
-from ivyolo.training.loader import TrainSamples
+from ivyolo.training.graphed_step import GraphedStep
+from ivyolo.training.render import render
+from ivyolo.training.samples import TrainSamples
 from ivyolo.training.step import TrainStep
 
 BATCH = 16
@@ -27,9 +29,9 @@ def pictures_for(dataset, device, budget=1e9):
     return TrainSamples(dataset, 320 if device.type == "cpu" else 640, budget)
 
 
-def planned(pictures):
+def planned(pictures, device):
     batch = [pictures[index] for index in range(BATCH)]
-    return augment.plan(batch, pictures.canvas, Recipe(), True, np.random.default_rng(0))
+    return Augmenter.for_samples(pictures, Recipe(), device)(batch, np.random.default_rng(0))
 
 
 def ultralytics_step(ultralytics, images, plan, device, dtype):
@@ -66,18 +68,19 @@ def ultralytics_step(ultralytics, images, plan, device, dtype):
 def test_step(precision, contender, dataset, device, race, request):
     """Ours includes moving the batch to the device and augmenting it there."""
     pictures = pictures_for(dataset, device)
-    plan, dtype = planned(pictures), choose_dtype(precision, device, training=True)
-    images, (width, height) = augment.render(plan, pictures.canvas), pictures.canvas
+    plan, dtype = planned(pictures, device), choose_dtype(precision, device, training=True)
+    images, (width, height) = render(plan, pictures.canvas), pictures.canvas
     row = f"step: {BATCH} pairs of {width} x {height}, {str(dtype).removeprefix('torch.')}"
     if contender == "Ultralytics":
         step = ultralytics_step(request.getfixturevalue("ultralytics"), images, plan, device, dtype)
     else:
         own_dtype = dtype if contender == "ivyolo" else torch.float32
         train_step = TrainStep(peers.ours(images), Recipe(), own_dtype, ProcessGroup(0, 1, device))
-        plan = plan.pinned() if device.type == "cuda" else plan
+        if device.type == "cuda" and contender == "ivyolo":
+            train_step = GraphedStep(train_step)
 
         def step():
-            return train_step.step([plan], pictures.canvas, 1e-3, 0.9)
+            return train_step([plan], pictures.canvas, 1e-3, 0.9)
 
     with ops.use_backend("fused" if contender == "ivyolo" else "reference"):
         assert step().isfinite().all()
@@ -89,7 +92,7 @@ def test_loader(cached, dataset, device, race):
     pictures = pictures_for(dataset, device, budget=1e9 * cached)
 
     def call():
-        return augment.render(planned(pictures).to(device), pictures.canvas)
+        return render(planned(pictures, device).to(device), pictures.canvas)
 
     assert call().shape == (BATCH, 4, *pictures.canvas[::-1])
     source = "the cache" if cached else "PNG files on one thread"

@@ -271,11 +271,3 @@ def _doubts(tables: Tables, scores: Scores, limit: int | None) -> list[str]:
     if len(tables.predictions) and recalls and not any(recalls):
         notes.append("No detection matches a label. Are both for the same images, and in pixels?")
     return notes
-
-
-def detect_all(detector: Detector, dataset: PairedDataset, share: tuple[int, int]) -> Any:
-    return detect_frames(detector, dataset, DetectionSettings(limit=100), share)
-
-
-def tabulate(dataset: PairedDataset, outcomes: Any, names: Sequence[str]) -> Any:
-    return to_tables(dataset, outcomes, names)[:2]

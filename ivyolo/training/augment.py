@@ -1,186 +1,233 @@
-"""Augmentation. The host draws the random numbers and moves the boxes; the device moves the pixels.
+"""The host's half of augmentation: it draws the random numbers and moves the boxes.
 
-A batch's pictures are stacked into one tall atlas, and each training image samples up to four of
-them in a single warp that both cameras share. A mosaic costs no more decoding than a plain image.
+It works on whole batches in NumPy, so that a loader thread holds the GIL only briefly. The pixels
+are only copied here; :mod:`ivyolo.training.render` moves them on the device.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ivyolo.imaging.images import Size
 from ivyolo.imaging.preparation import BLANK
 from ivyolo.training.config import Recipe
-from ivyolo.training.loader import TrainSample
+from ivyolo.training.render import CAMERA_CHANNELS, RawBatch
+from ivyolo.training.samples import TrainSample, TrainSamples
+from ivyolo.training.targets import crop_targets, limit_targets
 
 _LUMA = np.array([0.299, 0.587, 0.114])
-_CHANNELS = slice(0, 3), slice(3, 4), slice(0, 0)  # of the visible camera, the infrared, neither
-_NEITHER = 2
-_DRIFT_CHANCES = 0.15, 0.6, 0.25  # left alone, the network would take positions from the infrared
-_LEAST_VISIBLE = 0.3  # of a box; what shows less becomes an ignore region
+_HUE_ROTATION = np.roll(np.eye(3), 1, 0) - np.roll(np.eye(3), -1, 0)
+# Where a sample's corner touches the mosaic's centre, as a share of its size, in each quadrant.
+_INNER_CORNERS = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
+_CAMERAS = np.array(["visible", "infrared", "neither"])
+# The infrared image drifts most often, or the network would take all positions from it.
+_DRIFT_PROBABILITIES = 0.15, 0.6, 0.25
 
 
-class Plan(NamedTuple):
-    """A batch before its pixels are moved.
+class _Views(NamedTuple):
+    """V ways of showing samples on the canvas."""
 
-    An image's pixel p shows the point ``warp @ (p, 1)`` of a sheet. The sheet's quadrant there
-    picks a tile, and the point less the tile's origin is a place in that tile's picture.
-    """
+    samples: np.ndarray  # [V, 4]: the index of the sample in each quadrant
+    has_boxes: np.ndarray  # [V, 4]: a plain image fills all four, and its boxes count once
+    origins: np.ndarray  # [V, 4, 2]: each sample's top left corner, from the mosaic's centre
+    centre: np.ndarray  # [V, 2]: the mosaic's centre on the canvas
+    zoom: np.ndarray  # [V]
+    mirror: np.ndarray  # [V]: -1 or 1
+    angle: np.ndarray  # [V]
 
-    atlas: Tensor  # [4, B, h, w] uint8, each picture inside a blank border
-    colours: Tensor  # [B, 4, 5]: each picture's affine map of its channels
-    warps: Tensor  # [B, 2, 3]
-    tiles: Tensor  # [B, 4, 3]: origin x, origin y, picture
-    boxes: Tensor  # [B, M, 5], padded with empty boxes
-    labels: Tensor  # [B, M], and -1 for an ignore region
+    def matrices(self) -> np.ndarray:
+        """``[V, 2, 2]``: from the mosaic to the canvas, without the move to ``centre``."""
+        cos, sin = self.zoom * np.cos(self.angle), self.zoom * np.sin(self.angle)
+        return np.stack((cos * self.mirror, -sin, sin * self.mirror, cos), 1).reshape(-1, 2, 2)
 
-    def pinned(self) -> "Plan":
-        return Plan(*(tensor.pin_memory() for tensor in self))
-
-    def to(self, device: torch.device) -> "Plan":
-        return Plan(*(tensor.to(device, non_blocking=True) for tensor in self))
-
-
-class _View(NamedTuple):
-    warp: np.ndarray
-    tiles: np.ndarray
-    boxes: np.ndarray
-    labels: np.ndarray
+    def warps(self) -> np.ndarray:
+        """``[V, 2, 3]``: from the canvas to the mosaic."""
+        inverse = self.matrices().transpose(0, 2, 1) / self.zoom[:, None, None] ** 2
+        return np.concatenate((inverse, -inverse @ self.centre[..., None]), axis=2)
 
 
-def plan(
-    pictures: Sequence[TrainSample],
-    canvas: Size,
-    recipe: Recipe,
-    rotated: bool,
-    random: np.random.Generator,
-) -> Plan:
-    views = []
-    for index in range(len(pictures)):
-        # Many a mosaic shows only sky and road, so several are drawn and the fullest is kept.
-        mosaic = random.random() < recipe.mosaic
-        drawn = (
-            _view(pictures, index, mosaic, canvas, recipe, rotated, random)
-            for _ in range(recipe.mosaic_draws if mosaic else 1)
+class _Targets(NamedTuple):
+    """The boxes of several views, in the order of the views."""
+
+    boxes: np.ndarray  # [N, 5]
+    labels: np.ndarray  # [N]
+    views: np.ndarray  # [N]: the view that shows each
+
+
+@dataclass(frozen=True)
+class Augmenter:
+    """Turns samples into a :class:`RawBatch` of as many training images."""
+
+    recipe: Recipe
+    canvas: Size  # of the training images
+    largest: Size  # of the samples; every batch's atlas has room for it, and so has one shape
+    rotated: bool
+    cameras: str = "both"
+    pinned: bool = False  # the memory, for copies to a CUDA device that nothing waits for
+
+    @classmethod
+    def for_samples(
+        cls, samples: TrainSamples, recipe: Recipe, device: torch.device
+    ) -> "Augmenter":
+        """One that suits these samples, and makes batches for ``device``."""
+        return cls(
+            recipe,
+            canvas=samples.canvas,
+            largest=samples.largest,
+            rotated=samples.dataset.rotated,
+            cameras=samples.dataset.cameras,
+            pinned=device.type == "cuda",
         )
-        views.append(max(drawn, key=lambda view: np.sqrt(np.bincount(view.labels + 1)[1:]).sum()))
 
-    shape = len(views), max(1, *(len(view.labels) for view in views))
-    boxes, labels = np.zeros((*shape, 5), np.float32), np.zeros(shape, np.int64)
-    for index, view in enumerate(views):
-        boxes[index, : len(view.boxes)], labels[index, : len(view.boxes)] = view.boxes, view.labels
-    chances = recipe.visible_dropout, recipe.infrared_dropout
-    lost = random.choice(3, len(pictures), p=(*chances, 1 - sum(chances))).tolist()
-    colours = [_colour_map(recipe.colour, camera, random) for camera in lost]
-    maps = colours, [view.warp for view in views], [view.tiles for view in views]
-    atlas = _atlas(pictures, lost, round(recipe.drift * max(canvas)), random)
-    return Plan(
-        *map(torch.from_numpy, (atlas, *(np.array(m, np.float32) for m in maps), boxes, labels))
-    )
+    def __call__(self, samples: Sequence[TrainSample], random: np.random.Generator) -> RawBatch:
+        count, draws = len(samples), self.recipe.mosaic_draws
+        views = self._draw_views(samples, random)
+        targets = self._move_targets(samples, views, random)
+        # Many a mosaic shows only sky and road, so several are drawn for each training image, and
+        # the one with the most objects is used.
+        scores = _object_scores(targets, count * draws).reshape(count, draws)
+        chosen = np.arange(count) * draws + scores.argmax(1)
+        boxes, labels = self._pad_targets(targets, chosen)
+
+        dropout = self.recipe.visible_dropout, self.recipe.infrared_dropout
+        if self.cameras != "both":
+            dropout = 0.0, 0.0
+        dropped = random.choice(_CAMERAS, count, p=(*dropout, 1 - sum(dropout)))
+        quadrants = np.dstack((views.origins, views.samples))
+        return RawBatch(
+            atlas=self._atlas(samples, dropped, random),
+            colours=self._tensor(self._colour_maps(dropped, random)),
+            warps=self._tensor(views.warps()[chosen]),
+            quadrants=self._tensor(quadrants[chosen]),
+            boxes=self._tensor(boxes),
+            labels=self._tensor(labels, np.int64),
+        )
+
+    def _tensor(self, array: np.ndarray, dtype: type = np.float32) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array, dtype))
+        return tensor.pin_memory() if self.pinned else tensor
+
+    def _draw_views(self, samples: Sequence[TrainSample], random: np.random.Generator) -> _Views:
+        """``mosaic_draws`` views for each sample. Of a plain image's, only the first has boxes."""
+        recipe, draws = self.recipe, self.recipe.mosaic_draws
+        count = len(samples) * draws
+        own_sample = np.arange(count)[:, None] // draws
+        is_mosaic = (random.random(len(samples)) < recipe.mosaic).repeat(draws)[:, None]
+        others = random.integers(len(samples), size=(count, 3))
+        shuffled = random.permuted(np.hstack((own_sample, others)), axis=1)
+        shown = np.where(is_mosaic, shuffled, own_sample)
+        has_boxes = is_mosaic.repeat(4, axis=1)
+        has_boxes[::draws, 0] = True
+
+        sizes = np.array([sample.size for sample in samples])[shown]
+        offset = random.uniform(-1, 1, (count, 2)) * np.where(is_mosaic, 0.5, recipe.shift)
+        rotates = random.random(count) < recipe.rotation * self.rotated
+        return _Views(
+            samples=shown,
+            has_boxes=has_boxes,
+            origins=-sizes * np.where(is_mosaic[..., None], _INNER_CORNERS, 0.5),
+            centre=np.array(self.canvas) * (0.5 + offset),
+            zoom=recipe.zoom ** random.uniform(-1, 1, count),
+            mirror=np.where(random.random(count) < recipe.flip, -1, 1),
+            angle=random.uniform(-math.pi, math.pi, count) * rotates,
+        )
+
+    def _move_targets(
+        self, samples: Sequence[TrainSample], views: _Views, random: np.random.Generator
+    ) -> _Targets:
+        limited = [limit_targets(s.boxes, s.labels, s.size, random) for s in samples]
+        all_boxes = np.concatenate([boxes for boxes, _ in limited])
+        all_labels = np.concatenate([labels for _, labels in limited])
+        lengths = np.array([len(labels) for _, labels in limited])
+
+        # One row for each box in each quadrant of each view.
+        counts = (lengths[views.samples] * views.has_boxes).ravel()
+        quadrant = np.arange(len(counts)).repeat(counts)
+        first_rows = (lengths.cumsum() - lengths)[views.samples].ravel()
+        rows = first_rows[quadrant] + _positions_in_runs(counts)
+        view = quadrant // 4
+
+        boxes = all_boxes[rows]
+        centres = boxes[:, :2] + views.origins.reshape(-1, 2)[quadrant]
+        boxes[:, :2] = np.einsum("nij,nj->ni", views.matrices()[view], centres) + views.centre[view]
+        boxes[:, 2:4] *= views.zoom[view, None]
+        boxes[:, 4] = boxes[:, 4] * views.mirror[view] + views.angle[view]
+        boxes, labels, shows = crop_targets(boxes, all_labels[rows], self.canvas, self.rotated)
+        return _Targets(boxes, labels, view[shows])
+
+    def _pad_targets(self, targets: _Targets, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The boxes ``[B, M, 5]`` and labels ``[B, M]`` of the ``chosen`` views."""
+        kept = np.isin(targets.views, chosen)
+        images = targets.views[kept] // self.recipe.mosaic_draws
+        counts = np.bincount(images, minlength=len(chosen))
+        slots = max(1, int(counts.max()))
+        boxes = np.zeros((len(chosen), slots, 5), np.float32)
+        labels = np.zeros((len(chosen), slots), np.int64)
+        positions = _positions_in_runs(counts)
+        boxes[images, positions] = targets.boxes[kept]
+        labels[images, positions] = targets.labels[kept]
+        return boxes, labels
+
+    def _colour_maps(self, dropped: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """``[B, C, C + 1]``. A dropped camera's channels map to the blank level."""
+        changes = random.uniform(-1, 1, (5, len(dropped), 1, 1)) * self.recipe.colour
+        hue, saturation, brightness, contrast, gain = changes
+        to_grey = np.tile(_LUMA, (3, 1))
+        chroma = (np.eye(3) - to_grey) @ (np.eye(3) + 0.05 * hue * _HUE_ROTATION)
+        maps = np.zeros((len(dropped), 4, 5))
+        maps[:, :3, :3] = 1.4**brightness * (to_grey + (1 + 0.6 * saturation) * chroma)
+        # The infrared contrast pivots on the level 0.3, which is about that of the background.
+        maps[:, 3:, 3:4] = 1.2**gain * 1.3**contrast
+        maps[:, 3:, 4:] = 1.2**gain * (1 - 1.3**contrast) * 0.3
+        for camera in ("visible", "infrared"):
+            maps[dropped == camera, CAMERA_CHANNELS[camera]] = 0, 0, 0, 0, BLANK / 255
+        used = CAMERA_CHANNELS[self.cameras]
+        return np.concatenate((maps[:, used, used], maps[:, used, 4:]), axis=2)
+
+    def _atlas(
+        self, samples: Sequence[TrainSample], dropped: np.ndarray, random: np.random.Generator
+    ) -> Tensor:
+        """Where both cameras show, one may drift, while the boxes stay with the other."""
+        width, height = self.largest
+        shape = len(samples[0].pixels), len(samples), height + 2, width + 2
+        atlas = torch.empty(shape, dtype=torch.uint8, pin_memory=self.pinned)
+        cells = atlas.numpy().swapaxes(0, 1)
+
+        reach = round(self.recipe.drift * max(self.canvas)) if self.cameras == "both" else 0
+        shifts = random.integers(-reach, reach + 1, (len(samples), 2)).tolist()
+        drifting = random.choice(_CAMERAS, len(samples), p=_DRIFT_PROBABILITIES)
+        drifting[dropped != "neither"] = "neither"
+        for cell, sample, camera, shift in zip(cells, samples, drifting, shifts, strict=True):
+            cell.fill(BLANK)
+            inside = cell[:, 1 : sample.size[1] + 1, 1 : sample.size[0] + 1]
+            inside[...] = sample.pixels
+            if camera != "neither" and any(shift):
+                channels = CAMERA_CHANNELS[camera]
+                _copy_shifted(sample.pixels[channels], inside[channels], *shift)
+        return atlas
 
 
-def _view(
-    pictures: Sequence[TrainSample],
-    index: int,
-    mosaic: bool,
-    canvas: Size,
-    recipe: Recipe,
-    rotated: bool,
-    random: np.random.Generator,
-) -> _View:
-    sources = np.full(4, index)
-    if mosaic:
-        sources[1:] = random.choice(len(pictures), 3, replace=len(pictures) < 3)
-        random.shuffle(sources)
-    sizes = np.array([pictures[source].pixels.shape[:0:-1] for source in sources])
-    # A mosaic's tiles meet at the seam, and a plain picture is centred on it.
-    origins = -sizes * (np.array([[1, 1], [0, 1], [1, 0], [0, 0]]) if mosaic else 0.5)
-    seam = np.array(canvas) * (0.5 + random.uniform(-1, 1, 2) * (0.5 if mosaic else recipe.shift))
-    zoom = recipe.zoom ** random.uniform(-1, 1)
-    mirror = -1 if random.random() < recipe.flip else 1
-    angle = (
-        random.uniform(-math.pi, math.pi) if rotated and random.random() < recipe.rotation else 0
-    )
-    cos, sin = math.cos(angle), math.sin(angle)
-    forward = zoom * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
-    backward = forward.T / zoom**2
-
-    shown = [pictures[source] for source in sources[: 4 if mosaic else 1]]
-    boxes = np.concatenate([picture.boxes for picture in shown], dtype=np.float64)
-    boxes[:, :2] += origins[: len(shown)].repeat([len(p.boxes) for p in shown], axis=0)
-    boxes[:, :2] = boxes[:, :2] @ forward.T + seam
-    boxes[:, 2:4] *= zoom
-    boxes[:, 4] = boxes[:, 4] * mirror + angle
-    labels = np.concatenate([picture.labels for picture in shown])
-    warp, tiles = np.column_stack((backward, -backward @ seam)), np.column_stack((origins, sources))
-    return _View(warp, tiles, *_within(canvas, boxes, labels, rotated))
+def _positions_in_runs(lengths: np.ndarray) -> np.ndarray:
+    """For the lengths (2, 0, 3), the positions (0, 1, 0, 1, 2)."""
+    return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
 
 
-def _within(
-    canvas: Size, boxes: np.ndarray, labels: np.ndarray, rotated: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes that show. An upright one is cut at the edge; a rotated one keeps its shape."""
-    cos, sin = np.abs(np.cos(boxes[:, 4:])), np.abs(np.sin(boxes[:, 4:]))
-    reach = (boxes[:, 2:4] * cos + boxes[:, 3:1:-1] * sin) / 2
-    low, high = (boxes[:, :2] - reach).clip(0, canvas), (boxes[:, :2] + reach).clip(0, canvas)
-    visible = (high - low).prod(1) / (4 * reach.prod(1)).clip(1e-9)
-    if not rotated:
-        boxes[:, :2], boxes[:, 2:4] = (low + high) / 2, high - low
-    return boxes[visible > 0], np.where(visible >= _LEAST_VISIBLE, labels, -1)[visible > 0]
+def _object_scores(targets: _Targets, view_count: int) -> np.ndarray:
+    """For each view, the sum over the classes of the root of their count, which favours variety."""
+    is_object = targets.labels >= 0
+    classes = targets.labels.max(initial=0) + 1
+    cells = targets.views[is_object] * classes + targets.labels[is_object]
+    counts = np.bincount(cells, minlength=view_count * classes)
+    return np.sqrt(counts).reshape(view_count, classes).sum(1)
 
 
-def _colour_map(strength: float, lost: int, random: np.random.Generator) -> np.ndarray:
-    hue, saturation, brightness, contrast, gain = random.uniform(-1, 1, 5) * strength
-    matrix = np.zeros((4, 5))
-    grey = np.tile(_LUMA, (3, 1))
-    turn = np.eye(3) + 0.05 * hue * (np.roll(np.eye(3), 1, 0) - np.roll(np.eye(3), -1, 0))
-    matrix[:3, :3] = 1.4**brightness * (grey + (1 + 0.6 * saturation) * (turn - grey @ turn))
-    matrix[3, 3] = 1.3**contrast * 1.2**gain
-    matrix[3, 4] = 1.2**gain * (1 - 1.3**contrast) * 0.3
-    matrix[_CHANNELS[lost]] = 0, 0, 0, 0, BLANK / 255
-    return matrix
-
-
-def _atlas(
-    pictures: Sequence[TrainSample], lost: Sequence[int], drift: int, random: np.random.Generator
-) -> np.ndarray:
-    height, width = np.max([picture.pixels.shape[1:] for picture in pictures], axis=0) + 2
-    atlas = np.full((4, len(pictures), height, width), BLANK, np.uint8)
-    for index, (pixels, _, _) in enumerate(pictures):
-        _, h, w = pixels.shape
-        cell = atlas[:, index, 1 : h + 1, 1 : w + 1]
-        cell[...] = pixels
-        # One camera may be out of line, while the boxes stay with the other.
-        moved = _CHANNELS[random.choice(3, p=_DRIFT_CHANCES)]
-        dx, dy = random.integers(-drift, drift + 1, 2).tolist()
-        if lost[index] == _NEITHER and abs(dx) < w and abs(dy) < h:
-            to = slice(max(dy, 0), h + min(dy, 0)), slice(max(dx, 0), w + min(dx, 0))
-            source = slice(max(-dy, 0), h + min(-dy, 0)), slice(max(-dx, 0), w + min(-dx, 0))
-            cell[moved, *to] = pixels[moved, *source]
-    return atlas
-
-
-def render(batch: Plan, canvas: Size) -> Tensor:
-    """The images ``[B, 4, H, W]`` in 0..1, on the device that the plan is on."""
-    _, count, height, width = batch.atlas.shape
-    levels = batch.atlas.flatten(2).transpose(0, 1).float()
-    coloured = torch.empty_like(levels)  # laid out like the atlas
-    torch.baddbmm(batch.colours[..., 4:], batch.colours[..., :4] / 255, levels, out=coloured)
-    atlas = coloured.clamp_(0, 1).transpose(0, 1).reshape(1, 4, count * height, width)
-
-    xs, ys = (torch.arange(side, device=atlas.device) + 0.5 for side in canvas)
-    warp, tiles = batch.warps[..., None, None], batch.tiles[..., None, None]
-    u, v = (warp[:, :, 0] * xs + (warp[:, :, 1] * ys[:, None] + warp[:, :, 2])).unbind(1)
-    right, below = (u >= 0)[:, None], (v >= 0)[:, None]
-    upper, lower = (torch.where(right, tiles[:, row + 1], tiles[:, row]) for row in (0, 2))
-    left, top, picture = torch.where(below, lower, upper).unbind(1)
-    # Whatever lies outside a picture is sampled from its border.
-    x = (u - left).add_(1).clamp_(0.5, width - 0.5)
-    y = (v - top).add_(1).clamp_(0.5, height - 0.5).add_(picture, alpha=height)
-    grid = torch.stack((x.mul_(2 / width), y.mul_(2 / (count * height))), dim=-1).sub_(1)
-    return functional.grid_sample(atlas.expand(count, -1, -1, -1), grid, align_corners=False)
+def _copy_shifted(source: np.ndarray, target: np.ndarray, dx: int, dy: int) -> None:
+    _, height, width = source.shape
+    rows, columns = max(0, height - abs(dy)), max(0, width - abs(dx))
+    part = source[:, max(-dy, 0) :, max(-dx, 0) :][:, :rows, :columns]
+    target[:, max(dy, 0) :, max(dx, 0) :][:, :rows, :columns] = part

@@ -1,86 +1,60 @@
-"""Decoded training images, and the order in which they come."""
+"""The batches of each epoch, prepared on threads while the device works."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-import torch
 
-from ivyolo import boxes as geometry
-from ivyolo._support.prefetch import prefetch
-from ivyolo.data.dataset import PairedDataset, Skipped
-from ivyolo.errors import BrokenImageError, InputError
-from ivyolo.imaging.images import Size
-from ivyolo.imaging.preparation import pack, padded, resize
-
-
-class TrainSample(NamedTuple):
-    pixels: np.ndarray  # [4, h, w] uint8, with its long side at the image size
-    boxes: np.ndarray  # [N, 5]
-    labels: np.ndarray  # [N], and -1 for an ignore region
+from ivyolo._support.prefetch import MOST_WORKERS, prefetch
+from ivyolo._support.resources import cores_per_process
+from ivyolo.training.augment import Augmenter
+from ivyolo.training.config import TrainConfig
+from ivyolo.training.distributed import ProcessGroup
+from ivyolo.training.render import RawBatch
+from ivyolo.training.samples import TrainSamples
+from ivyolo.training.sampling import epoch_order, repeat_factors, steps_in_epoch
 
 
-class TrainSamples:
-    """The readable frames of a split. They are kept decoded, up to ``budget`` bytes.
+class Loader:
+    """This process's part of each step: a batch for each of the ``accumulate`` passes.
 
-    Every frame is read once at the start, so that a broken one cannot stop a run hours in.
+    The batches depend only on the seed, the epoch, the step and the rank, so that a resumed run
+    sees what an unbroken one would.
     """
 
-    def __init__(
-        self,
-        dataset: PairedDataset,
-        image_size: int,
-        budget: float,
-        advance: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._dataset, self._image_size = dataset, image_size
-        self._cache: dict[int, TrainSample] = {}
-        self.indices: list[int] = []
-        self.skipped: list[Skipped] = []
-        shapes = []
-        for index, picture in enumerate(prefetch(self._try, range(len(dataset)), depth=32)):
-            advance()
-            if isinstance(picture, Skipped):
-                self.skipped.append(picture)
-                continue
-            self.indices.append(index)
-            shapes.append(picture.pixels.shape[1:])
-            if (budget := budget - picture.pixels.nbytes) >= 0:
-                self._cache[index] = picture
-        if not self.indices:
-            raise InputError(f"no training pair can be read: {self.skipped[0].detail}")
-        # Batches are as large as nine pictures in ten, so that little of them is padding.
-        height, width = np.quantile(shapes, 0.9, axis=0, method="higher").tolist()
-        self.canvas: Size = padded(width), padded(height)
+    def __init__(self, samples: TrainSamples, config: TrainConfig, group: ProcessGroup) -> None:
+        self.samples, self._config, self._group = samples, config, group
+        self.steps_per_epoch = steps_in_epoch(len(samples), config.batch_size)
+        self._repeat_factors = repeat_factors(samples.labels, config.recipe.rare_threshold)
+        # One core is left to the thread that launches the step. A step on the CPU needs them all.
+        spare_cores = 1 if group.device.type == "cpu" else cores_per_process() - 1
+        self.workers = min(max(spare_cores, 1), MOST_WORKERS)
 
-    def __len__(self) -> int:
-        return len(self.indices)
+    def epoch(self, epoch: int) -> Iterator[list[RawBatch]]:
+        """The steps of an epoch, counting from 0."""
+        order, augment = self._own_order(epoch), self._augmenter(epoch)
 
-    def __getitem__(self, position: int) -> TrainSample:
-        index = self.indices[position]
-        return self._cache.get(index) or self._read(index)
+        def load_step(step: int) -> list[RawBatch]:
+            random = np.random.default_rng((self._config.seed, epoch, step, self._group.rank, 1))
+            return [augment([self.samples[i] for i in indices], random) for indices in order[step]]
 
-    def _try(self, index: int) -> TrainSample | Skipped:
-        try:
-            return self._read(index)
-        except BrokenImageError as error:
-            return Skipped("broken image", str(error))
+        return prefetch(load_step, range(len(order)), depth=self.workers, workers=self.workers)
 
-    def _read(self, index: int) -> TrainSample:
-        sample = self._dataset[index]
-        packed = torch.from_numpy(pack(sample.visible, sample.infrared))
-        pixels = resize(packed[None], self._image_size)[0].numpy().copy(order="C")
-        boxes = geometry.rescale(
-            sample.boxes, pixels.shape[2] / packed.shape[1], pixels.shape[1] / packed.shape[0]
-        )
-        return TrainSample(pixels, boxes.numpy(), sample.labels.where(~sample.ignore, -1).numpy())
+    def example(self, size: int) -> tuple[RawBatch, list[str]]:
+        """A batch of up to ``size`` as the first epoch makes them, and its samples' frame names."""
+        indices = self._own_order(0).ravel()[: min(size, self._config.batch_size)]
+        random = np.random.default_rng(self._config.seed)
+        batch = self._augmenter(0)([self.samples[i] for i in indices], random)
+        return batch, [self.samples.names[i] for i in indices]
 
+    def _own_order(self, epoch: int) -> np.ndarray:
+        """This process's sample indices, ``[steps, passes, images]``."""
+        config, group = self._config, self._group
+        order = epoch_order(self._repeat_factors, config.batch_size, config.seed, epoch)
+        return order.reshape(len(order), group.size, config.accumulate, -1)[:, group.rank]
 
-def steps_in_epoch(pictures: int, batch_size: int) -> int:
-    return -(-pictures // batch_size)
-
-
-def epoch_order(pictures: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:
-    """``[steps, batch_size]``: every picture once, and a few again to fill the last step."""
-    order = np.random.default_rng((seed, epoch)).permutation(pictures)
-    return np.resize(order, (steps_in_epoch(pictures, batch_size), batch_size))
+    def _augmenter(self, epoch: int) -> Augmenter:
+        recipe, epochs = self._config.recipe, self._config.epochs
+        if epoch >= epochs - min(recipe.plain_epochs, epochs // 4):
+            recipe = replace(recipe, mosaic=0)
+        return Augmenter.for_samples(self.samples, recipe, self._group.device)

@@ -2,11 +2,12 @@
 
 import contextlib
 import csv
-import dataclasses
 import fcntl
 import io
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,57 +15,51 @@ from ivyolo._support.charts import chart
 from ivyolo._support.files import read_json, require_unused, write_bytes, write_json
 from ivyolo.data.dataset import PairedDataset
 from ivyolo.errors import InputError
-from ivyolo.imaging.registration import as_homography
-from ivyolo.training.config import Recipe, TrainConfig
-from ivyolo.training.loss import PARTS
+from ivyolo.model.checkpoint import Checkpoint, read_checkpoint
+from ivyolo.training.config import TrainConfig
+from ivyolo.training.history import Row
+from ivyolo.training.settings import SETTINGS_FILE, settings_to_json
 
-Row = dict[str, float | None]
-
-# These may differ when a run is resumed. The data may have moved: its hash is what must agree.
-_FREE = ("data", "out", "resume", "device", "cache_gigabytes", "tensorboard")
-
-
-def _plain(config: TrainConfig) -> dict[str, Any]:
-    values = dataclasses.asdict(config)
-    matrix = as_homography(config.homography)
-    values["homography"] = None if matrix is None else matrix.tolist()
-    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in values.items()}
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
+    """Any process may read it. Only rank 0 writes, inside ``claim``."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.settings, self.split = path / "settings.json", path / "split.json"
-        self.best, self.last = path / "best.safetensors", path / "last.safetensors"
+        self.best = path / "best.safetensors"
+        self.last = path / "last.safetensors"
+        self._settings = path / SETTINGS_FILE
+        self._split = path / "split.json"
+        self._metrics = path / "metrics.csv"
+        self._environment = path / "environment.json"
+        self.best_row: Row | None = None  # of the epoch that `best` holds
 
-    def resolve(self, config: TrainConfig) -> TrainConfig:
-        """The settings to run with: ``config``, or on resuming those that the run began with."""
-        if not (config.resume and self.settings.exists()):
-            leftovers = self.path.is_dir() and all(
-                p.match(".partial.*") for p in self.path.iterdir()
-            )
-            if not leftovers:
-                require_unused(
-                    self.path, "choose another folder, or continue its run with --resume"
+    def require_usable(self, resume: bool) -> None:
+        """Refuse a folder in which training would overwrite anything."""
+        if resume and self._settings.exists():
+            if not self.last.exists() and (self.best.exists() or self._metrics.exists()):
+                raise InputError(
+                    f"{self.last}: is missing, and the run cannot resume without it. To train on"
+                    f" from {self.best.name}, give that as --weights with a new --out"
                 )
-            return config
-        stored, given = read_json(self.settings), _plain(config)
-        defaults = _plain(TrainConfig(config.data, config.out))
-        try:
-            for name in given.keys() - _FREE:
-                if given[name] not in (defaults[name], stored[name]):
-                    raise InputError(
-                        f"{self.settings}: the run began with {name} {stored[name]}, so it cannot"
-                        f" resume with {given[name]}"
-                    )
-            kept = {name: getattr(config, name) for name in _FREE}
-            return TrainConfig(**stored | kept | {"recipe": Recipe(**stored["recipe"])})
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{self.settings}: not the settings of a run ({error})") from None
+        elif not self.path.is_dir() or any(not p.match(".partial.*") for p in self.path.iterdir()):
+            require_unused(self.path, "choose another folder, or continue its run with --resume")
+
+    def require_same_data(self, config: TrainConfig, splits: Mapping[str, PairedDataset]) -> None:
+        """Refuse to resume on other data than the run began with."""
+        if not self._split.exists():
+            return
+        for name, record in read_json(self._split).items():
+            if change := splits[name].change_since(record):
+                raise InputError(
+                    f"{config.data}: its {name} split has changed since this run began ({change})"
+                )
 
     @contextlib.contextmanager
-    def claim(self, config: TrainConfig, splits: Mapping[str, PairedDataset]) -> Iterator[None]:
-        """Keep other runs out, and record the settings and the split or check them."""
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Create the folder, and keep other runs out of it."""
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -74,40 +69,60 @@ class RunFolder:
                 raise InputError(f"{self.path}: another run is writing here") from None
             except OSError:
                 pass  # some network file systems have no locks
-            self.resolve(config)  # another run may have come and gone while the data was read
-            self._record(config, splits)
+            self.require_usable(resume)  # another run may have come and gone since the first look
+            if self.best.exists():
+                self.best_row = read_checkpoint(self.best).fields["progress"]["history"][-1]
+            elif self.last.exists():
+                log.warning("%s is missing, so it will be chosen from this epoch on", self.best)
             yield
         finally:
             os.close(descriptor)
 
-    def _record(self, config: TrainConfig, splits: Mapping[str, PairedDataset]) -> None:
-        record = {
-            name: {
-                "hash": own.fingerprint,
-                "origin": own.origin,
-                "frames": [f.name for f in own.frames],
-            }
-            for name, own in splits.items()
-        }
-        if not self.settings.exists():
-            write_json(self.settings, _plain(config))
-        if not self.split.exists():
-            write_json(self.split, record)
-        for name, stored in read_json(self.split).items():
-            if stored["hash"] != record[name]["hash"]:
-                raise InputError(
-                    f"{config.data}: its {name} split has changed since this run began"
-                )
+    def write_setup(
+        self, config: TrainConfig, description: str, splits: Mapping[str, PairedDataset]
+    ) -> None:
+        """Record the settings, the data set's description as YAML, and each split's content."""
+        write_json(self._settings, settings_to_json(config))
+        write_json(self._split, {name: split.record() for name, split in splits.items()})
+        write_bytes(self.path / "data.yaml", description.encode())
 
-    def write_metrics(self, history: Sequence[Row]) -> None:
+    def read_environment(self) -> dict[str, Any]:
+        """What ``write_environment`` was last given, or nothing."""
+        return read_json(self._environment) if self._environment.exists() else {}
+
+    def write_environment(self, environment: Mapping[str, Any]) -> None:
+        """Record what decides the results besides the settings and the data."""
+        write_json(self._environment, environment)
+
+    def save_epoch(self, checkpoint: Checkpoint) -> None:
+        """Write ``last`` first: if the run dies here, resuming makes up for the other files."""
+        checkpoint.save(self.last)
+        self.update_from(checkpoint)
+
+    def update_from(self, last: Checkpoint) -> None:
+        """Bring ``best`` and the metrics up to date with the latest epoch."""
+        history = last.progress["history"]
+        if self._beats_best(history[-1]):
+            replace(last, training_state={}).save(self.best)
+            self.best_row = history[-1]
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
+        writer = csv.DictWriter(text, list(history[-1]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(history)
-        write_bytes(self.path / "metrics.csv", text.getvalue().encode())
+        write_bytes(self._metrics, text.getvalue().encode())
+
+    def _beats_best(self, row: Row) -> bool:
+        """Of equal scores, or with none at all, the later epoch wins."""
+        if self.best_row is None:
+            return True
+        if row["epoch"] == self.best_row["epoch"] or row["images"] is None:  # None: not validated
+            return False
+        return (row["mAP50-95"] or 0) >= (self.best_row["mAP50-95"] or 0)
 
     def write_curves(self, history: Sequence[Row]) -> None:
-        panels = {"loss": [f"{part}_loss" for part in PARTS], "validation": ["mAP50", "mAP50-95"]}
+        """Plot the losses and the scores by epoch."""
+        losses = [name for name in history[-1] if name.endswith("_loss")]
+        panels = {"loss": losses, "validation": ["mAP50", "mAP50-95"]}
         with chart(self.path / "curves.png", len(panels)) as all_axes:
             for axes, (title, names) in zip(all_axes, panels.items(), strict=True):
                 for name in names:

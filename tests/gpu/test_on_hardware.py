@@ -9,7 +9,7 @@ import torch
 from ivyolo import Detector, ops
 from ivyolo.data import open_dataset
 from tests.ops.scenes import clustered
-from tests.training.support import learner_and_plan
+from tests.training.support import step_and_batch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 LIMITS = {"score_threshold": 0.1, "max_detections": 300}
@@ -67,10 +67,10 @@ def test_kernels_run_on_their_tensors_device():
 
 
 def test_a_training_step_never_waits(scenes):
-    train_step, plan, canvas = learner_and_plan(scenes, torch.device("cuda", 0))
-    train_step.step([plan.pinned()], canvas, 1e-3, 0.9)
+    train_step, plan, canvas = step_and_batch(scenes, torch.device("cuda", 0))
+    train_step([plan], canvas, 1e-3, 0.9)
     with no_waiting():
-        losses = train_step.step([plan.pinned()], canvas, 1e-3, 0.9)
+        losses = train_step([plan], canvas, 1e-3, 0.9)
     assert losses.isfinite().all()
 
 

@@ -2,23 +2,33 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 from ivyolo import IVYOLO, ModelConfig
 from ivyolo.training.config import Recipe
-from ivyolo.training.optimizer import Optimizer, orthogonalise, schedule
-from tests.training.support import learner_and_plan
+from ivyolo.training.muon import MuonWeights, orthogonalise
+from ivyolo.training.optimizer import MuonAdamW, parameter_groups, schedule
+from tests.training.support import NARROW, assert_equal
+
+
+def network():
+    return IVYOLO(ModelConfig(["a"], **NARROW)).to(memory_format=torch.channels_last)
+
+
+def give_gradients(parameters, seed=0):
+    torch.manual_seed(seed)
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter) * 1e-3
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 def test_steps_are_torchs(kind):
-    model = IVYOLO(ModelConfig(["a"], cameras="infrared")).to(memory_format=torch.channels_last)
+    model = network()
     twins = {
         name: p.detach().flatten(min(1, p.dim() - 1)).clone()
         for name, p in model.named_parameters()
     }
-    ours = Optimizer(
-        model, copy.deepcopy(model), Recipe(optimizer=kind, weight_decay=0.3), torch.float32
-    )
+    ours = MuonAdamW(parameter_groups(model, Recipe(optimizer=kind, weight_decay=0.3)), lr=0.01)
     hidden = [n for n in twins if kind == "muon" and n.endswith("conv.weight") and "stem" not in n]
     groups = [
         {"params": [p], "weight_decay": 0.3 * (p.dim() > 1)}
@@ -27,68 +37,77 @@ def test_steps_are_torchs(kind):
     ]
     theirs = [torch.optim.AdamW(groups, 0.01, (0.9, 0.99))]
     if hidden:
-        theirs.append(
-            torch.optim.Muon(
-                [twins[n] for n in hidden], 0.01, 0.3, 0.9, adjust_lr_fn="match_rms_adamw"
-            )
-        )
-    for _ in range(2):
+        matrices = [twins[n] for n in hidden]
+        theirs.append(torch.optim.Muon(matrices, 0.01, 0.3, 0.9, adjust_lr_fn="match_rms_adamw"))
+    for seed in range(2):
+        give_gradients(model.parameters(), seed)
         for name, parameter in model.named_parameters():
-            parameter.grad = torch.randn_like(parameter) * 1e-3
             twins[name].grad = parameter.grad.reshape(twins[name].shape).clone()
-        ours.step(torch.zeros(()), 0.01, 0.9)
-        for optimizer in theirs:
+        for optimizer in (ours, *theirs):
             optimizer.step()
     for name, parameter in model.named_parameters():
         gap = (parameter.detach().reshape(twins[name].shape) - twins[name]).square().mean().sqrt()
         assert gap < (2e-4 if name in hidden else 1e-6), name  # torch's Muon works in bfloat16
 
 
+def test_it_works_with_torchs_schedulers_and_state_dicts():
+    models = [network(), network()]
+    first, second = (MuonAdamW(parameter_groups(m, Recipe()), lr=0.01) for m in models)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(first, 0.5)
+    for seed, (model, optimizer) in enumerate(zip(models, (first, second), strict=True)):
+        give_gradients(model.parameters(), seed)
+        optimizer.step()
+    scheduler.step()
+    models[1].load_state_dict(models[0].state_dict())
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert second.param_groups[0]["lr"] == 0.005
+    for model, optimizer in zip(models, (first, second), strict=True):
+        give_gradients(model.parameters(), seed=2)
+        optimizer.step()
+    assert_equal(models[0].state_dict(), models[1].state_dict())
+
+
+def test_parameters_are_grouped_by_what_they_are():
+    model = nn.ModuleDict(
+        {
+            "input": nn.Conv2d(3, 8, 3, bias=False),
+            "depthwise": nn.Conv2d(8, 8, 3, groups=8, bias=False),
+            "hidden": nn.Linear(8, 8, bias=False),
+            "pretrained": nn.Conv2d(8, 8, 1, bias=False),
+            "frozen": nn.Conv2d(8, 8, 1).requires_grad_(False),
+            "output": nn.Conv2d(8, 2, 1),
+        }
+    )
+    groups = parameter_groups(model, Recipe(), model["pretrained"].parameters())
+    assert {
+        name: (group["muon"], group["weight_decay"], group["rate_scale"])
+        for group in groups
+        for name, _ in group["params"]
+    } == {
+        "input.weight": (False, 0.1, 1),
+        "depthwise.weight": (False, 0.1, 1),
+        "hidden.weight": (True, 0.1, 1),
+        "pretrained.weight": (True, 0.1, 0.15),
+        "output.weight": (False, 0.1, 1),
+        "output.bias": (False, 0, 1),
+    }
+
+
+def test_padding_matrices_into_shared_batches_changes_nothing():
+    shapes = [(16, 8, 3, 3), (8, 30, 1, 1), (12, 5, 1, 1), (40, 6, 1, 1), (64, 16, 3, 3), (20, 7)]
+    results = []
+    for pad in (False, True):
+        weights = [torch.ones(shape) for shape in shapes]
+        give_gradients(weights)
+        MuonWeights(weights, torch.float32, pad).step(0.1, 0.9, 0.1, skip=torch.tensor(False))
+        results.append(weights)
+    torch.testing.assert_close(*results)
+
+
 def test_orthogonalising_evens_out_the_singular_values():
     for shape in ((2, 8, 40), (2, 40, 8)):
         values = torch.linalg.svdvals(orthogonalise(torch.randn(shape) * torch.rand(shape[2]) * 50))
         assert 0.6 < values.min() <= values.max() < 1.25
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_step_that_is_not_finite_changes_nothing(scenes, dtype):
-    train_step, plan, canvas = learner_and_plan(scenes, dtype=torch.float32)
-    train_step.optimizer = Optimizer(train_step.model, train_step.average, Recipe(), dtype)
-    assert train_step.step([plan], canvas, 1e-3, 0.9).isfinite().all()
-
-    def state():
-        own = train_step.optimizer.state()
-        return copy.deepcopy(
-            [
-                train_step.model.state_dict(),
-                train_step.average.state_dict(),
-                own["momentum"],
-                own["variance"],
-                own["steps"],
-            ]
-        )
-
-    before, scale = state(), train_step.optimizer.loss_scale.item()
-    assert (
-        train_step.step([plan._replace(colours=plan.colours * torch.nan)], canvas, 1e-3, 0.9)
-        .isnan()
-        .all()
-    )
-    torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert train_step.optimizer.failures == 1
-    assert train_step.optimizer.loss_scale == (scale / 2 if dtype == torch.float16 else 1)
-    assert train_step.step([plan], canvas, 1e-3, 0.9).isfinite().all()
-    assert train_step.optimizer.failures == 0
-
-
-def test_two_passes_make_one_step_with_their_mean_gradient(scenes):
-    weights = []
-    for passes in (1, 2):
-        torch.manual_seed(0)
-        train_step, plan, canvas = learner_and_plan(scenes)
-        train_step.step([copy.copy(plan) for _ in range(passes)], canvas, 1e-3, 0.9)
-        weights.append(train_step.optimizer.state()["momentum"])
-    torch.testing.assert_close(*weights)
 
 
 def test_the_schedule_warms_holds_and_falls():

@@ -1,0 +1,117 @@
+"""Replaying the whole training step as a CUDA graph, so that the GPU never waits for Python."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ivyolo._support.cuda_graphs import CaptureError, GraphPool
+from ivyolo.imaging.images import Size
+from ivyolo.ops import tuning
+from ivyolo.training.optimizer import MOMENTUM
+from ivyolo.training.render import RawBatch
+from ivyolo.training.step import TrainStep
+
+_GRAPH = "graph"
+_FEWEST_TARGET_SLOTS = 32
+# A share of the largest change that the step makes. A kernel that the graph has missed gives far
+# more, and sums in another order far less.
+_TOLERANCE = 0.1
+
+
+class GraphedStep:
+    """Called like the :class:`TrainStep` that it wraps, with batches of one size on one canvas.
+
+    Steps are eager during warm-up, since a graph would fix the momentum. Then a captured step is
+    compared with an eager one, for result and time, and replayed from there on if it wins. Targets
+    are padded to a power of two, with a graph for each. After any failure, all steps are eager.
+    """
+
+    def __init__(self, step: TrainStep) -> None:
+        self._step, self._device = step, step.group.device
+        self._pool = GraphPool(self._device)
+        self._inputs: dict[int, list[RawBatch]] = {}  # what each graph reads, by its target slots
+        self._is_warm = False
+        self.replays: bool | None = None  # None until that has been decided
+
+    def __call__(
+        self, batches: Sequence[RawBatch], canvas: Size, rate: float, momentum: float
+    ) -> Tensor:
+        self._step.set_schedule(rate, momentum)
+        batches = [batch.to(self._device) for batch in batches]
+        if momentum != MOMENTUM or self.replays is False:
+            return self._step.update(batches, canvas)
+        if not self._is_warm:
+            with self._pool.on_stream():
+                losses = self._step.update(batches, canvas)
+            self._is_warm = bool(losses.isfinite().all())  # skipped steps would agree trivially
+            return losses.clone()
+        try:
+            if self.replays is None:
+                self.replays = self._graph_wins(batches, canvas)
+            if self.replays:
+                return self._replay(batches, canvas)
+        except (CaptureError, torch.OutOfMemoryError) as error:
+            tuning.report_fallback("training step", str(error))
+            self._step.abandon()
+        self.replays = False
+        self._pool.clear()
+        self._inputs.clear()
+        return self._step.update(batches, canvas)
+
+    def _replay(self, batches: Sequence[RawBatch], canvas: Size) -> Tensor:
+        most_targets = max(batch.labels.shape[1] for batch in batches)
+        slots = max(_FEWEST_TARGET_SLOTS, 1 << (most_targets - 1).bit_length())
+        padded = [_pad_targets(batch, slots) for batch in batches]
+        if slots not in self._pool:
+            inputs = [RawBatch._make(map(torch.zeros_like, batch)) for batch in padded]
+            self._pool.capture(slots, lambda: self._step.update(inputs, canvas))
+            self._inputs[slots] = inputs
+        for graph_input, batch in zip(self._inputs[slots], padded, strict=True):
+            for target, source in zip(graph_input, batch, strict=True):
+                target.copy_(source)
+        return self._pool.replay(slots).clone()
+
+    def _graph_wins(self, batches: Sequence[RawBatch], canvas: Size) -> bool:
+        """Try both ways on these batches, unless this card's choice is known. Changes nothing."""
+        ways = {
+            "torch": lambda: self._step.update(batches, canvas),
+            _GRAPH: lambda: self._replay(batches, canvas),
+        }
+        trials = {name: self._trial(way) for name, way in ways.items()}
+        way_of = {trials[name]: way for name, way in ways.items()}
+
+        def time_without_undoing(trial: tuning.Candidate) -> float:
+            with self._step.undone():
+                return tuning.wall_time(lambda: [way_of[trial]()])
+
+        parameters = sum(p.numel() for p in self._step.model.parameters() if p.requires_grad)
+        images = f"{len(batches)} x {len(batches[0].labels)} images of {canvas[0]} x {canvas[1]}"
+        key = f"training step: {parameters} parameters, {images}, {self._step.dtype}"
+        winner = tuning.choose(self._device, key, lambda: trials, _TOLERANCE, time_without_undoing)
+        return winner == _GRAPH
+
+    def _trial(self, take_step: Callable[[], Tensor]) -> tuning.Candidate:
+        """Gives a step's losses, and its changes by kind: to the weights, the momenta and so on."""
+
+        def trial() -> list[Tensor]:
+            with self._step.undone() as before:
+                losses = take_step()
+                changes = defaultdict(list)
+                for name, tensor in self._step.changing_tensors().items():
+                    kind = re.split(r"[./]", name)[-1]
+                    changes[kind].append((tensor - before[name]).flatten())
+            return [losses, *map(torch.cat, changes.values())]
+
+        return trial
+
+
+def _pad_targets(batch: RawBatch, slots: int) -> RawBatch:
+    missing = slots - batch.labels.shape[1]
+    return batch._replace(
+        boxes=functional.pad(batch.boxes, (0, 0, 0, missing)),
+        labels=functional.pad(batch.labels, (0, missing)),
+    )

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from ivyolo.data.dataset import Skipped
 from ivyolo.data.description import Description, SplitSource
 from ivyolo.data.folders import files_below
-from ivyolo.data.formats.annotation import LabelFile, Rows
+from ivyolo.data.formats.annotation import Rows
 from ivyolo.data.formats.labels import per_image_files, read_per_image, read_whole_set
+from ivyolo.data.frame_finder import FrameFinder
 from ivyolo.data.image_folders import YAML_EXAMPLE
 from ivyolo.data.pairing import (
     NO_MARKERS,
-    FrameFinder,
     ImagePair,
     camera_of,
     pair_folders,
@@ -22,6 +22,10 @@ from ivyolo.data.pairing import (
 )
 from ivyolo.errors import InputError
 from ivyolo.imaging.images import SUFFIXES
+
+
+class SharedLabelsError(InputError):
+    """Different images of two splits have one name, and one label file."""
 
 
 class Entry(NamedTuple):
@@ -89,7 +93,7 @@ class Catalogue:
                 f" {YAML_EXAMPLE}"
             )
         pairs = self.pairs(source)
-        finder = FrameFinder(pairs, self._rules.markers)
+        finder = FrameFinder(pairs, self._description.root, self._rules.markers)
         labels = self._labels_by_frame(source, finder, listing)
         chosen = self._chosen(source, finder, labels, listing.skipped)
         if chosen and labels.keys().isdisjoint(chosen):
@@ -144,7 +148,7 @@ class Catalogue:
     def _claim(self, where: str, split: str, image: str) -> None:
         other_split, other_image = self._claims.setdefault(where, (split, image))
         if other_image != image and (split == "train") != (other_split == "train"):
-            raise InputError(
+            raise SharedLabelsError(
                 f"{where}: could be the labels of {other_image} or of {image}. Give each split its"
                 " own labels, or its images their own names"
             )
@@ -156,7 +160,7 @@ class Catalogue:
         if place.is_dir():
             files = per_image_files(place, self._rules.label_format)
             return [_Labels(name, path) for path, name in files]
-        file: LabelFile = self._whole_set(place)
+        file = self._whole_set(place)
         return [_Labels(name, f"{place}: {name}", rows) for name, rows in file.images]
 
     def _labels_by_frame(
@@ -168,8 +172,9 @@ class Catalogue:
             listing.category_ids |= self._whole_set(source.labels).category_ids
         by_frame: dict[int, _Labels] = {}
         shared = self._shares_labels(source)
+        any_split = source.labels.is_file() and not shared  # its images may have been moved
         for labels in self._all_labels(source.labels):
-            position = finder.find(labels.reference)
+            position = finder.find(labels.reference, any_split)
             if position is None:
                 if not shared:
                     listing.skipped.append(Skipped("labels with no images", labels.where))
@@ -204,7 +209,7 @@ class Catalogue:
             pairs = self.pairs(source)
             leftovers += [Skipped("frame in no split", pair.path) for pair in pairs]
             if source.visible == source.infrared and self._rules.markers == NO_MARKERS:
-                paired = {path for pair in pairs for path in (pair.visible, pair.infrared)}
+                paired = {path for pair in pairs for path in pair.paths.values()}
                 images = (path for path, _ in files_below(source.images, SUFFIXES))
                 leftovers += [
                     Skipped("image of neither camera", p) for p in images if p not in paired

@@ -20,6 +20,12 @@ def names_in(files: Iterable[Rows]) -> list[str]:
         for name in set(rows.classes).difference(first_use):
             first_use[name] = rows
     spellings = sorted((name for name in first_use if isinstance(name, str)), reverse=True)
+    numbered = [rows for name, rows in first_use.items() if isinstance(name, int)]
+    if spellings and numbered:
+        raise InputError(
+            f"{numbered[0].path} numbers its classes, but {first_use[spellings[0]].path} names"
+            " them. Give their order as `names` in a YAML file"
+        )
     if names := {class_key(name): name for name in spellings}:
         return [names[key] for key in sorted(names)]
     last = max(map(int, first_use), default=0)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ivyolo._support.files import AnyPath
-from ivyolo.data.catalogue import Catalogue, Listing
+from ivyolo.data.catalogue import Catalogue, Listing, SharedLabelsError
 from ivyolo.data.classes import Classes, names_in
 from ivyolo.data.dataset import Frame, PairedDataset, Skipped, class_key
 from ivyolo.data.describing import describe
@@ -18,6 +18,7 @@ from ivyolo.data.folders import split_of_word
 from ivyolo.data.formats.annotation import Rows
 from ivyolo.data.frames import FrameBuilder
 from ivyolo.data.identity import TrainedOn
+from ivyolo.data.pairing import ImagePair
 from ivyolo.data.splitting import FEWEST_TO_SPLIT, hold_out
 from ivyolo.data.yaml_writer import to_yaml
 from ivyolo.errors import BrokenImageError, InputError
@@ -61,11 +62,12 @@ class Collection:
     def description(self) -> Description:
         """The description, with all that the labels and the images' headers add to it."""
         rules = self._description.conventions
-        label_format = rules.label_format
-        if label_format is None:
+        if len(self._listings) == len(self._stated):
             formats = {rows.format for rows in self._all_rows()} - {None}
-            label_format = formats.pop() if len(formats) == 1 else None
-        rules = replace(rules, names=self._names, rotated=self._rotated, label_format=label_format)
+            label_format = rules.label_format or (formats.pop() if len(formats) == 1 else None)
+            rules = replace(
+                rules, names=self._names, rotated=self._rotated, label_format=label_format
+            )
         return replace(self._description, conventions=rules, homography=self._homography)
 
     def to_yaml(self) -> str:
@@ -103,7 +105,7 @@ class Collection:
 
     def counting_trained_frames(self, dataset: PairedDataset) -> PairedDataset:
         """A split that is about to be scored, with ``frames_trained_on`` set and reported."""
-        known = self._trained_on.recognises(dataset) if self._trained_on.digests else []
+        known = self._trained_on.recognises(dataset)
         if any(known):
             log.warning(
                 "The weights were trained on %d of these %d frames, such as %s, so they will score"
@@ -119,7 +121,7 @@ class Collection:
         return self._catalogue.leftovers()
 
     def _divided(self, whole: PairedDataset, name: str) -> PairedDataset:
-        trained = self._trained_on.recognises(whole) if self._trained_on.digests else []
+        trained = self._trained_on.recognises(whole)
         if any(trained) and not all(trained):
             held, how = [not known for known in trained], "the frames that were not trained on"
         elif len(whole) >= FEWEST_TO_SPLIT:
@@ -150,11 +152,7 @@ class Collection:
         )
         frames = builder.build(list(entries.values()))
         if not frames:
-            cause = (
-                f" ({builder.skipped[-1].kind}: {builder.skipped[-1].detail})"
-                if builder.skipped
-                else ""
-            )
+            cause = "".join(f" ({kind}: {detail})" for kind, detail in builder.skipped[-1:])
             raise InputError(f"{self.path}: the {title} has no labelled pair of images{cause}")
         if not rules.registered and self._homography is None:
             self._refuse_unregistered(frames)
@@ -172,12 +170,13 @@ class Collection:
             cameras=description.cameras,
             thermal=self._thermal,
             aliases=builder.classes.aliases,
+            notes=builder.notes,
             root=description.root,
         )
         return dataset
 
     def _refuse_unregistered(self, frames: Sequence[Frame]) -> None:
-        pairs = [(f.visible, f.infrared) for f in frames if f.visible and f.infrared]
+        pairs = [frame.pair for frame in frames if frame.visible and frame.infrared]
         problem = f"{self.path}: the cameras of {self._description.title} do not line up"
         if any(visible != infrared for visible, infrared in _sizes(pairs)):
             raise InputError(
@@ -189,14 +188,21 @@ class Collection:
                 "%s, but this copy has images of one size, and is taken as aligned", problem
             )
 
-    def _listings(self) -> Iterable[Listing]:
+    @functools.cached_property
+    def _listings(self) -> list[Listing]:
         """Those of all the splits that can be read. The others fail when they are asked for."""
+        listings = []
         for split in self._stated:
-            with contextlib.suppress(InputError):
-                yield self._catalogue.listing(split)
+            try:
+                listings.append(self._catalogue.listing(split))
+            except SharedLabelsError:
+                raise
+            except InputError:
+                continue
+        return listings
 
     def _all_rows(self) -> Iterable[Rows]:
-        return (entry.rows for listing in self._listings() for entry in listing.entries)
+        return (entry.rows for listing in self._listings for entry in listing.entries)
 
     @functools.cached_property
     def _names(self) -> list[str]:
@@ -204,7 +210,7 @@ class Collection:
         if self._description.conventions.names:
             return list(self._description.conventions.names)
         listed: dict[str, str] = {}
-        for name in (name for listing in self._listings() for name in listing.names):
+        for name in (name for listing in self._listings for name in listing.names):
             listed.setdefault(class_key(name), name)
         return list(listed.values()) or names_in(self._all_rows())
 
@@ -220,11 +226,8 @@ class Collection:
         if homography is None or (self._given_homography and homography.visible_size):
             return homography
         pairs = {pair for s in self._description.sources() for pair in self._catalogue.pairs(s)}
-        sizes = list(
-            _sizes(sorted((p.visible, p.infrared) for p in pairs if p.visible and p.infrared))
-        )
-        if margin := self._description.conventions.margin:
-            sizes = [(margin.cut(visible), margin.cut(infrared)) for visible, infrared in sizes]
+        cut = self._description.conventions.without_margin
+        sizes = sorted((cut(visible), cut(infrared)) for visible, infrared in _sizes(pairs))
         if self._given_homography or any(homography.fits(*pair) for pair in sizes):
             return with_sizes(homography, sizes)
         if sizes:
@@ -234,10 +237,12 @@ class Collection:
         return None
 
 
-def _sizes(pairs: Iterable[tuple[str, str]]) -> Iterable[tuple[Size, Size]]:
-    for visible, infrared in pairs:
-        with contextlib.suppress(BrokenImageError):  # reported when its split is opened
-            yield read_size(visible), read_size(infrared)
+def _sizes(pairs: Iterable[ImagePair]) -> Iterable[tuple[Size, Size]]:
+    """The visible and infrared sizes of the pairs that have both images."""
+    for pair in pairs:
+        if pair.visible and pair.infrared:
+            with contextlib.suppress(BrokenImageError):  # reported when its split is opened
+                yield read_size(pair.visible), read_size(pair.infrared)
 
 
 def has_rotated_boxes(files: Iterable[Rows]) -> bool:

@@ -1,11 +1,9 @@
 """A list of frames, and how each becomes a registered pair with its boxes."""
 
 import contextlib
-import fnmatch
 import functools
 import hashlib
 import logging
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,10 +15,12 @@ import torch
 from torch import Tensor
 
 from ivyolo import boxes
-from ivyolo._support.files import AnyPath
 from ivyolo._support.prefetch import prefetch
+from ivyolo.data import subsets
 from ivyolo.data.formats.annotation import Annotation, Kind
-from ivyolo.data.pairing import CAMERAS, FrameFinder, ImagePair
+from ivyolo.data.label_checks import NO_AREA, OUTSIDE, REPEATED
+from ivyolo.data.pairing import CAMERAS, ImagePair
+from ivyolo.data.subsets import Subset
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging.files import read_size
 from ivyolo.imaging.images import Size, as_infrared, as_visible, size_of
@@ -28,8 +28,6 @@ from ivyolo.imaging.registration import Registration
 from ivyolo.model.input_settings import Homography, ThermalLevels
 
 log = logging.getLogger(__name__)
-
-Subset = AnyPath | Sequence[AnyPath]
 
 _NAMED_IN_A_WARNING = 5
 
@@ -73,7 +71,7 @@ class Margin(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """One moment's image files and labels. Both paths are None where only labels were opened."""
+    """A pair's image files and labels. Both paths are None where only labels were opened."""
 
     name: str
     visible: str | None
@@ -83,15 +81,19 @@ class Frame:
     labelled_camera: str | None = None
 
     @property
+    def pair(self) -> ImagePair:
+        """Its name and its images."""
+        return ImagePair(self.name, self.visible, self.infrared)
+
+    @property
     def path(self) -> str:
         """Its first image's path, for messages."""
-        return self.visible or self.infrared or self.name
+        return self.pair.path
 
     @property
     def paths(self) -> dict[str, str]:
         """The images that it has, by camera."""
-        paths = {"visible": self.visible, "infrared": self.infrared}
-        return {camera: path for camera, path in paths.items() if path}
+        return self.pair.paths
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class PairedDataset:
     aliases: Mapping[str, str] = field(default_factory=dict)  # merged classes, as `class_key`s
     held_out: bool = False  # whether the split was made by us, and not by the data's owner
     frames_trained_on: int = 0  # how many frames the weights to be scored were trained on
+    notes: Sequence[str] = field(default=(), repr=False)  # what was done to labels to make them fit
     root: Path | None = None
 
     def __len__(self) -> int:
@@ -175,36 +178,7 @@ class PairedDataset:
 
         A pattern is tried on the frames' names, and failing that on their images' paths.
         """
-        finder = FrameFinder([ImagePair(f.name, f.visible, f.infrared) for f in self.frames])
-        positions: set[int] = set()
-        for item in [subset] if isinstance(subset, str | os.PathLike) else subset:
-            text = os.fspath(item)
-            if text.lower().endswith(".txt") and "*" not in text:
-                chosen, unknown = finder.listed_in(Path(text))
-                report([Skipped("listed frame that is not in the split", u) for u in unknown])
-            elif "*" not in text and (position := finder.find(text)) is not None:
-                chosen = [position]
-            else:
-                chosen = finder.matching(text) or self._with_path(text)
-            if not chosen:
-                raise InputError(
-                    f"{text}: selects none of the {len(self)} frames, which have names such as"
-                    f" {self.frames[0].name}"
-                )
-            positions.update(chosen)
-        if not positions:
-            raise InputError("the subset is empty")
-        return sorted(positions)
-
-    def _with_path(self, pattern: str) -> list[int]:
-        """The frames with an image whose path from the root has a part that fits the pattern."""
-        pattern = f"*/{pattern.lower().strip('/')}"
-        positions = []
-        for position, frame in enumerate(self.frames):
-            paths = [f"/{os.path.relpath(p, self.root)}".lower() for p in frame.paths.values()]
-            if fnmatch.filter(paths, pattern) or fnmatch.filter(paths, f"{pattern}/*"):
-                positions.append(position)
-        return positions
+        return subsets.select([frame.pair for frame in self.frames], self.root, subset)
 
     def subset(self, subset: Subset) -> "PairedDataset":
         """The frames that ``select`` chooses, as a data set."""
@@ -338,7 +312,7 @@ class PairedDataset:
             return "its frames have changed"
         # A format 1 run hashed its labels with the repeated and empty ones that we now leave out.
         reads_differently = "pixels" not in stored and any(
-            item.kind in UNUSABLE_LABELS for item in self.skipped
+            item.kind in (NO_AREA, OUTSIDE, REPEATED) for item in self.skipped
         )
         if stored["hash"] != current["hash"] and not reads_differently:
             return "its labels or classes have changed"
@@ -348,12 +322,10 @@ class PairedDataset:
             "homography": "its homography has changed",
             "pixels": "its images have changed",
         }
-        changed = (key for key in changes if key in stored and stored[key] != current[key])
-        return changes.get(next(changed, ""))
-
-
-NO_AREA, REPEATED, OUTSIDE = "label with no area", "repeated label", "label outside its image"
-UNUSABLE_LABELS = (NO_AREA, REPEATED, OUTSIDE)
+        for key, change in changes.items():
+            if key in stored and stored[key] != current[key]:
+                return change
+        return None
 
 
 def _header_sizes(frame: Frame) -> dict[str, Size]:

@@ -6,11 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ivyolo.data import layouts, user_splits
-from ivyolo.data.classes import read_class_list
-from ivyolo.data.dataset import Margin, class_key
-from ivyolo.data.description import UNSPLIT, Conventions, Description, SplitSource
-from ivyolo.data.folders import SPLITS, find, one_of, read_frame_list
-from ivyolo.data.formats.labels import PER_IMAGE, WHOLE_SET
+from ivyolo.data.description import UNSPLIT, Description, SplitSource
+from ivyolo.data.folders import SPLITS, read_frame_list
 from ivyolo.data.image_folders import (
     camera_of_folder,
     find_image_folders,
@@ -19,7 +16,9 @@ from ivyolo.data.image_folders import (
     lone_source,
 )
 from ivyolo.data.label_places import LabelSearch
-from ivyolo.data.pairing import CAMERAS, Marker
+from ivyolo.data.pairing import CAMERAS
+from ivyolo.data.subsets import is_list
+from ivyolo.data.yaml_conventions import with_keys, with_names
 from ivyolo.data.yaml_file import YamlFile
 from ivyolo.errors import InputError
 from ivyolo.imaging.registration import as_homography
@@ -51,9 +50,6 @@ class _Describer:
         self.stated_cameras = file.choice("cameras", CAMERA_CHOICES)
         self.cameras = cameras or self.stated_cameras
         self.labels_from = file.choice("labels_from", CAMERAS)
-        self.label_format = file.choice("format", [*PER_IMAGE, *WHOLE_SET])
-        if "kpt_shape" in file and self.label_format in (None, "yolo"):
-            self.label_format = "yolo-pose"
 
     def describe(self, other_files: list[Path]) -> Description:
         description = self._places()
@@ -63,14 +59,13 @@ class _Describer:
         for path in other_files:
             if path.name != Path(str(self.file.values.get("homography"))).name:
                 self.unused.append(f"{path}: a YAML file that was not named")
-        conventions, names_from = self._conventions(description)
+        description = with_names(description, self.file)
         return replace(
             description,
             title=self.file.text("layout") or description.title,
-            conventions=conventions,
+            conventions=with_keys(description.conventions, self.file),
             cameras=self._cameras(description),
             homography=homography,
-            names_from=names_from,
             unused=self.unused,
         )
 
@@ -99,7 +94,7 @@ class _Describer:
         search = LabelSearch(
             root=self.root,
             labels_from=self.labels_from,
-            label_format=self.label_format,
+            label_format=self.file.label_format(),
             folder_wins=any(split in self.file for split in SPLITS),
         )
         splits = user_splits.complete(search, description.splits)
@@ -112,9 +107,9 @@ class _Describer:
         labels = self._path("labels", self.file.text("labels"))
         description = layouts.describe_public(self.root, self.labels_from, labels)
         if description is None:
-            splits, unused = find_image_folders(self.root, self._lone_camera)
+            folders, unused = find_image_folders(self.root, self._lone_camera)
             self.unused += [f"{folder}: a folder of images in no split" for folder in unused]
-            description = Description("folders", self.root, splits)
+            description = Description("folders", self.root, folders)
         splits = dict(description.splits)
         for split in (UNSPLIT, *SPLITS):
             prefix = "" if split == UNSPLIT else f"{split}_"
@@ -151,7 +146,7 @@ class _Describer:
         return self.file.existing(self.root, key, text) if text else None
 
     def _frames(self, key: str, text: str) -> Path | str | None:
-        return self._path(key, text) if text.lower().endswith(".txt") else text or None
+        return self._path(key, text) if is_list(text) else text or None
 
     def _stated_sources(self, split: str) -> list[SplitSource]:
         """The sources of a split whose images the file names."""
@@ -159,8 +154,8 @@ class _Describer:
         if split in self.file and keys["rgb"] == "rgb":
             # YOLO's key: images, or a list that chooses among the images given for all splits.
             lists_frames = "rgb" in self.file or "ir" in self.file
-            is_list = all(text.lower().endswith(".txt") for text in self.file.texts(split))
-            keys["frames" if lists_frames and is_list else "rgb"] = split
+            lists_frames &= all(map(is_list, self.file.texts(split)))
+            keys["frames" if lists_frames else "rgb"] = split
         mentioned = split == UNSPLIT or any(key.startswith(split) for key in keys.values())
         if not mentioned or not (keys["rgb"] in self.file or keys["ir"] in self.file):
             return []
@@ -237,102 +232,17 @@ class _Describer:
 
     def _homography(self) -> Homography | None:
         value = self.file.values.get("homography")
+        sizes = {
+            k: self.file.values[k] for k in ("visible_size", "infrared_size") if k in self.file
+        }
+        if sizes and isinstance(value, list):
+            value = {"matrix": value, **sizes}
         if isinstance(value, dict):
             value = {key: _numbers_in(item) for key, item in value.items()}
         for folder in (self.file.path.parent, self.root):
             if isinstance(value, str) and os.path.isfile(folder / value):  # noqa: PTH113 (may be long)
                 value = folder / value
         return as_homography(value, self.file.path)
-
-    def _conventions(self, description: Description) -> tuple[Conventions, str]:
-        """Those of the layout with the file's keys over them, and where the names are from."""
-        file, rules = self.file, description.conventions
-        names_from = description.title
-        listed = file.path if "names" in file else None
-        if not listed and (not rules.names or rules is layouts.HIT_UAV):
-            listed = self._class_list(description)
-        if listed:
-            is_yaml = listed == file.path or listed.suffix.lower() in (".yaml", ".yml")
-            source = file if listed == file.path else YamlFile.read(listed) if is_yaml else None
-            rules = _with_names(rules, source.names() if source else read_class_list(listed))
-            names_from = listed.name
-
-        changes: dict[str, Any] = {
-            key: file.texts(key) for key in ("ignore", "drop") if key in file
-        }
-        for key in ("rotated", "registered", "drop_unknown", "skip_unlabelled"):
-            if key in file:
-                changes[key] = file.flag(key)
-        if "aliases" in file:
-            aliases = changes["aliases"] = file.values["aliases"]
-            if not isinstance(aliases, dict) or not all(
-                isinstance(n, str) for n in aliases.values()
-            ):
-                raise InputError(
-                    f"{file.path}: aliases must be like {{lorry: truck, bike: bicycle}}"
-                )
-        if "margin" in file:
-            changes["margin"] = self._margin()
-        markers = [
-            Marker(
-                ending=file.text(f"{camera}_ending") or marker.ending,
-                subfolder=file.text(f"{camera}_subfolder") or marker.subfolder,
-            )
-            for camera, marker in zip(("rgb", "ir"), rules.markers, strict=True)
-        ]
-        rules = replace(
-            rules,
-            label_format=self.label_format or rules.label_format,
-            stated_size=file.choice("stated_size", ("scale", "ignore")),
-            markers=(markers[0], markers[1]),
-            **changes,
-        )
-        return rules, names_from
-
-    def _margin(self) -> Margin:
-        values = self.file.values["margin"]
-        try:
-            width, height = map(int, values["image_size"])
-            margin = Margin((width, height), int(values["pixels"]))
-            if margin.width >= 0 and min(margin.inner_size) > 0:
-                return margin
-        except (KeyError, TypeError, ValueError):
-            pass
-        raise InputError(
-            f"{self.file.path}: margin must be like {{pixels: 100, image_size: [840, 712]}}"
-        )
-
-    def _class_list(self, description: Description) -> Path | None:
-        """The file that names the classes, from the labels' folder up to the data set's."""
-        lists: dict[tuple[str, ...], Path] = {}
-        for labels in dict.fromkeys(s.labels for s in description.sources() if s.labels):
-            above = [folder for folder in labels.parents if folder.is_relative_to(self.root)]
-            for folder in dict.fromkeys([labels, labels.parent, *above, self.root]):
-                for path in find(folder, "classes.txt") + find(folder, "obj.names"):
-                    lists.setdefault(tuple(read_class_list(path)), path)
-                # Each of two Roboflow exports has a YAML file of its own.
-                for path in find(folder, "data.yaml") if folder in above[:-1] else []:
-                    if "names" in (export := YamlFile.read(path)):
-                        lists.setdefault(tuple(export.names()), path)
-        # labelImg adds classes to a folder's list as it meets them, so a list may begin another.
-        complete = [
-            path
-            for names, path in lists.items()
-            if names and not any(other != names == other[: len(names)] for other in lists)
-        ]
-        return one_of(complete, self.root, "the list of classes", "names")
-
-
-def _with_names(rules: Conventions, names: list[str]) -> Conventions:
-    """A class that the user lists is kept, even if its public data set is usually read without."""
-    keys = set(map(class_key, names)) - set(map(class_key, Conventions().ignore))
-    return replace(
-        rules,
-        names=names,
-        aliases={name: to for name, to in rules.aliases.items() if class_key(name) not in keys},
-        ignore=[name for name in rules.ignore if class_key(name) not in keys],
-        drop=[name for name in rules.drop if class_key(name) not in keys],
-    )
 
 
 def _numbers_in(value: Any) -> Any:

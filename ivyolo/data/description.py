@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ivyolo.data.dataset import Margin
 from ivyolo.data.pairing import NO_MARKERS, Marker
+from ivyolo.imaging.images import Size
 from ivyolo.model.input_settings import Homography
 
 UNSPLIT = "all"
@@ -52,6 +53,10 @@ class Conventions:
     markers: tuple[Marker, Marker] = NO_MARKERS
     margin: Margin | None = None
     registered: bool = True  # False if the cameras are known to need a homography
+
+    def without_margin(self, size: Size) -> Size:
+        """An image's size once any margin is cut off."""
+        return self.margin.cut(size) if self.margin else size
 
 
 @dataclass(frozen=True)

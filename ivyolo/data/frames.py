@@ -11,11 +11,12 @@ import numpy as np
 
 from ivyolo.data.catalogue import Entry
 from ivyolo.data.classes import DROPPED, IGNORED, Classes
-from ivyolo.data.dataset import NO_AREA, OUTSIDE, REPEATED, Frame, Skipped
+from ivyolo.data.dataset import Frame, Skipped
 from ivyolo.data.description import Conventions
 from ivyolo.data.formats.annotation import LABEL, Annotation, Kind
+from ivyolo.data.label_checks import find_faults
 from ivyolo.data.label_sizes import SizedEntry, fit_to_images
-from ivyolo.data.pairing import CAMERAS, key_of
+from ivyolo.data.pairing import CAMERAS, ImagePair, key_of
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging.files import looks_readable, read_size
 from ivyolo.imaging.images import Size
@@ -33,6 +34,7 @@ class FrameBuilder:
     cameras: str = "both"
     homography: Homography | None = None
     skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was done to labels to make them fit
 
     def build(self, entries: Sequence[Entry]) -> list[Frame]:
         """The frames, in the order of their entries."""
@@ -44,23 +46,25 @@ class FrameBuilder:
                 self.skipped.append(Skipped("not of the homography's size", str(error)))
             except BrokenImageError as error:
                 self.skipped.append(Skipped("broken image", str(error)))
-        sized = fit_to_images(sized, self.rules, self.skipped)
+        sized = fit_to_images(sized, self.rules, self.skipped, self.notes)
         if not sized:
             return []
 
-        records, labels, counts = self._usable_labels(sized)
+        records, labels, ends = self._usable_labels(sized)
+        names = _distinct_names([item.pair for item in sized])
         frames, start = [], 0
-        for item, name, end in zip(
-            sized, _distinct_names(sized), np.cumsum(counts).tolist(), strict=True
-        ):
-            pair, rows = item.entry.pair, item.entry.rows
+        for item, name, end in zip(sized, names, ends, strict=True):
+            rows = item.rows
             size = rows.size and (item.image_size or rows.size)
-            annotation = Annotation(records[start:end], rows.relative, size, rows.image_id)
-            frame_labels = labels[start:end]
-            camera = item.labelled_camera
-            frames.append(
-                Frame(name, pair.visible, pair.infrared, annotation, frame_labels, camera)
+            frame = Frame(
+                name=name,
+                visible=item.pair.visible,
+                infrared=item.pair.infrared,
+                annotation=Annotation(records[start:end], rows.relative, size, rows.image_id),
+                labels=labels[start:end],
+                labelled_camera=item.labelled_camera,
             )
+            frames.append(frame)
             start = end
         return frames
 
@@ -73,84 +77,90 @@ class FrameBuilder:
                 " so it could be degrees or radians. Export rotated boxes in a form that the manual"
                 " lists, or write `rotated: false` in a YAML file to use the boxes as they stand"
             )
-        paths = {c: path for c, path in zip(CAMERAS, pair[1:], strict=True) if path}
-        sizes: dict[str, Size] = {}
-
-        def size_of(camera: str) -> Size:
-            if camera not in sizes:
-                sizes[camera] = read_size(paths[camera])
-            return sizes[camera]
-
+        headers = _Headers(pair.paths)
         image_size = None
-        if paths and rows.classes and not rows.relative:
-            candidates = [camera] if camera in paths else list(paths)
-            candidates.sort(key=lambda candidate: candidate != self.cameras)
-            fitting = next((c for c in candidates if rows.size and size_of(c) == rows.size), None)
-            image_size = size_of(fitting) if fitting else max(map(size_of, candidates))
-            if fitting == self.cameras and self.homography is None:
-                camera = fitting
+        if rows.classes and not rows.relative and headers.paths:
+            image_size, camera = self._labelled_image(headers, rows.size, camera)
 
         # With a homography, a visible image is brought into the infrared one's frame.
-        if camera == self.cameras and not (camera == "visible" and self.homography):
-            paths = {camera: paths[camera]}
-            entry = entry._replace(pair=pair._replace(**{c: paths.get(c) for c in CAMERAS}))
-        if self.homography and len(paths) == 2:
-            margin = self.rules.margin
-            inner = [margin.cut(size_of(c)) if margin else size_of(c) for c in CAMERAS]
-            Registration.between(inner[0], inner[1], self.homography, pair.path)
-        for unread in paths.keys() - sizes.keys():
-            if not looks_readable(paths[unread]):
-                raise BrokenImageError(f"{paths[unread]}: not an image")
+        if camera == self.cameras == "infrared":
+            pair = pair._replace(visible=None)
+        elif camera == self.cameras == "visible" and self.homography is None:
+            pair = pair._replace(infrared=None)
+        if self.homography and pair.visible and pair.infrared:
+            visible, infrared = (self.rules.without_margin(headers[c]) for c in CAMERAS)
+            Registration.between(visible, infrared, self.homography, pair.path)
+        for used, path in pair.paths.items():
+            if used not in headers and not looks_readable(path):
+                raise BrokenImageError(f"{path}: not an image")
 
-        records = np.frombuffer(rows.values, LABEL)
-        if (self.rotated and rows.outlines) or rows.size not in (None, image_size):
-            records = records.copy()
+        item = SizedEntry(pair, rows, rows.values, camera, image_size)
         if self.rotated and rows.outlines:
-            scale = (1, 1)
-            if rows.relative and paths:
-                scale = size_of(camera if camera and camera in paths else next(iter(paths)))
+            scale = headers.of_labelled(camera) if rows.relative and headers.paths else (1, 1)
+            corners = item.editable_records()["corners"]
             for row, points in rows.outlines.items():
-                records["corners"][row] = _smallest_rectangle(points, scale)
-        return SizedEntry(entry, records, camera, image_size)
+                corners[row] = _smallest_rectangle(points, scale)
+        return item
+
+    def _labelled_image(
+        self, headers: "_Headers", stated_size: Size | None, camera: str | None
+    ) -> tuple[Size, str | None]:
+        """The size of the image that labels in pixels were drawn on, and its camera if known."""
+        if camera in headers.paths:
+            return headers[camera], camera
+        alone = self.cameras in headers.paths and self.homography is None
+        if alone and headers[self.cameras] == stated_size:
+            return headers[self.cameras], self.cameras
+        if stated_size and any(headers[candidate] == stated_size for candidate in headers.paths):
+            return stated_size, camera
+        return max(headers[candidate] for candidate in headers.paths), camera
 
     def _usable_labels(
         self, sized: Sequence[SizedEntry]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The records and classes of all the frames' labels, and how many each frame has."""
-        all_rows = [item.entry.rows for item in sized]
+    ) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        """The records and classes of all the frames' labels, and where each frame's end."""
+        all_rows = [item.rows for item in sized]
         counts = np.array([len(rows.classes) for rows in all_rows])
-        owners = np.repeat(np.arange(len(sized)), counts)
+        frames = np.repeat(np.arange(len(sized)), counts)
         starts = np.cumsum(counts) - counts
-        records = np.frombuffer(bytearray().join(item.records.data for item in sized), LABEL)
+        records = np.frombuffer(bytearray().join(item.values for item in sized), LABEL)
         labels = np.fromiter(chain.from_iterable(map(self.classes.positions, all_rows)), np.int64)
-        limits = np.array([_limits(item) for item in sized])[owners]
+        limits = np.array([_limits(item) for item in sized])[frames]
 
         for rows in all_rows:
             self.skipped += [Skipped("label with no box", rows.where(p)) for p in rows.boxless]
-        corners = records["corners"]
-        faults = {
-            "label of an unused class": labels == DROPPED,
-            NO_AREA: _has_no_area(corners),
-            OUTSIDE: _is_outside(corners, limits),
-            REPEATED: _repeats(owners, labels, records) & (labels != IGNORED),
-        }
+        faults = {"label of an unused class": labels == DROPPED}
+        faults |= find_faults(records, labels, frames, limits)
         kept = np.ones(len(labels), bool)
         for kind, faulty in faults.items():
             for index in np.flatnonzero(faulty & kept).tolist():
-                rows, row = all_rows[owners[index]], index - starts[owners[index]]
+                rows, row = all_rows[frames[index]], index - starts[frames[index]]
                 detail = f"{rows.where(rows.places[row])}: {rows.classes[row]}"
                 self.skipped.append(Skipped(kind, detail))
             kept &= ~faulty
 
         several_classes = len(self.classes.names) > 1
         records["kind"][labels == IGNORED] = Kind.DONT_CARE if several_classes else Kind.REGION
-        kept_counts = np.bincount(owners[kept], minlength=len(sized))
-        return records if kept.all() else records[kept], labels[kept].clip(0), kept_counts
+        ends = np.bincount(frames[kept], minlength=len(sized)).cumsum().tolist()
+        return records if kept.all() else records[kept], labels[kept].clip(0), ends
+
+
+class _Headers(dict[str, Size]):
+    """A frame's image sizes by camera, each read when it is first asked for."""
+
+    def __init__(self, paths: dict[str, str]) -> None:
+        self.paths = paths
+
+    def __missing__(self, camera: str) -> Size:
+        return self.setdefault(camera, read_size(self.paths[camera]))
+
+    def of_labelled(self, camera: str | None) -> Size:
+        return self[camera if camera in self.paths else next(iter(self.paths))]
 
 
 def _limits(item: SizedEntry) -> tuple[float, float]:
     """The right and bottom edges of an entry's image, in its labels' coordinates."""
-    return (1, 1) if item.entry.rows.relative else item.image_size or (np.inf, np.inf)
+    return (1, 1) if item.rows.relative else item.image_size or (np.inf, np.inf)
 
 
 def _smallest_rectangle(points: Sequence[float], scale: Size) -> np.ndarray:
@@ -159,38 +169,11 @@ def _smallest_rectangle(points: Sequence[float], scale: Size) -> np.ndarray:
     return cv2.boxPoints(cv2.minAreaRect(pixels.astype(np.float32))) / np.array(scale)
 
 
-def _has_no_area(corners: np.ndarray) -> np.ndarray:
-    """Whether all four points lie on a line, in whatever order they come."""
-    x, y = (corners[:, 1:, axis] - corners[:, :1, axis] for axis in range(2))
-    flat = np.ones(len(corners), bool)
-    for first, second in ((0, 1), (0, 2), (1, 2)):
-        flat &= x[:, first] * y[:, second] == x[:, second] * y[:, first]
-    return flat
-
-
-def _is_outside(corners: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """Whether all four points lie beyond one edge of an image whose size is known."""
-    by_corner = corners.transpose(1, 0, 2)
-    low, high = np.minimum.reduce(list(by_corner)), np.maximum.reduce(list(by_corner))
-    return (((high <= 0) | (low >= limits)) & np.isfinite(limits)).any(axis=1)
-
-
-def _repeats(owners: np.ndarray, labels: np.ndarray, records: np.ndarray) -> np.ndarray:
-    """Whether an earlier label of the frame has the same class, kind and corners, in any order."""
-    points = np.sort(records["corners"][..., 0] + 1j * records["corners"][..., 1], axis=1)
-    keys = np.column_stack((owners, labels, records["kind"], points.real, points.imag))
-    _, firsts = np.unique(keys.view(f"V{keys.shape[1] * keys.itemsize}"), return_index=True)
-    repeated = np.ones(len(labels), bool)
-    repeated[firsts] = False
-    return repeated
-
-
-def _distinct_names(sized: Sequence[SizedEntry]) -> list[str]:
+def _distinct_names(pairs: Sequence[ImagePair]) -> list[str]:
     """Frames from different folders may share a name. Those are named by their paths instead."""
-    pairs = [item.entry.pair for item in sized]
     keys = [key_of(pair.name) for pair in pairs]
     counts = Counter(keys)
-    if len(counts) == len(pairs) or not (pairs[0].visible or pairs[0].infrared):
+    if len(counts) == len(pairs) or not pairs[0].paths:
         return [pair.name for pair in pairs]
     common = os.path.commonpath([pair.path for pair in pairs])
     return [

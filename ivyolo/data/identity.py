@@ -46,6 +46,8 @@ class TrainedOn:
 
     def recognises(self, dataset: PairedDataset) -> list[bool]:
         """For each frame, whether its images were trained on, in the cameras that both have."""
+        if not self.digests:
+            return [False] * len(dataset)  # without reading the images
         answers = []
         for frame in dataset.digests:
             shared = frame.keys() & self.digests.keys()

@@ -108,13 +108,21 @@ def _holds_images(folder: Path) -> bool:
     return any(files_below(folder, SUFFIXES))
 
 
+def _are_sequences(named: Sequence[Path], others: Sequence[Path]) -> bool:
+    """Whether names such as ``test_flight``, or ``test1`` and ``test2``, are of recordings."""
+    if others and not any(_is_plain(folder.name) for folder in named):
+        return True
+    meanings = {tuple(words_of(folder.name)) for folder in named}
+    return len(named) > 1 and len(meanings) == 1
+
+
 def _candidates(folder: Path, depth: int, unused: list[Path]) -> Iterator[Path]:
     """The deepest folders of images that are named for images, cameras or splits."""
     children = subfolders(folder) if depth < NAMED_PARTS else []
     named = [child for child in children if _may_hold_images(child) and _holds_images(child)]
     others = [c for c in children if depth and named and c not in named and _holds_images(c)]
-    if others and not any(_is_plain(child.name) for child in named):
-        named = []  # sequences, one of which is called test_flight or the like
+    if depth and _are_sequences(named, others):
+        named = []
     if not named:
         yield from [folder] if depth else []
         return
@@ -162,7 +170,28 @@ def find_image_folders(
         partners = [f for f in folders if camera_of_folder(root, f) not in {*cameras_named, None}]
         splits[split] = [_source_among(root, plain + partners if plain else folders, cameras)]
     used = {folder for (source,) in splits.values() for folder in (source.visible, source.infrared)}
-    return splits, unused + [folder for folder in candidates if folder not in used]
+    unused += [folder for folder in candidates if folder not in used]
+    if not any(source.visible and source.infrared for (source,) in splits.values()):
+        (first,) = next(iter(splits.values()))
+        partners = _possible_partners(root, first.images, candidates)
+        if partners and cameras in (None, "both"):
+            raise InputError(
+                f"{first.images}: {partners[0]} has images of the same names. If they are the other"
+                f" camera's, write a YAML file with {YAML_EXAMPLE}. Else give --cameras"
+            )
+        unused += partners
+    return splits, unused
+
+
+def _possible_partners(root: Path, images: Path, candidates: Sequence[Path]) -> list[Path]:
+    """The folders of no known name, such as ``flir``, whose images are named like these."""
+
+    def stems(folder: Path) -> set[str]:
+        return {name.rpartition("/")[2] for _, name in files_below(folder, SUFFIXES)}
+
+    others = [f for f in subfolders(root) if not any(c.is_relative_to(f) for c in candidates)]
+    own = stems(images)
+    return [folder for folder in others if not own.isdisjoint(stems(folder))]
 
 
 def _nothing_found(root: Path) -> InputError:

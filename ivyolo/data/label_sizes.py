@@ -1,15 +1,17 @@
-"""Which image a frame's labels were drawn on, and what to do if they state another size."""
+"""What to do with labels that state another size than their image has."""
 
 import logging
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ivyolo.data.catalogue import Entry
 from ivyolo.data.dataset import Skipped
 from ivyolo.data.description import Conventions
+from ivyolo.data.formats.annotation import LABEL, Rows
+from ivyolo.data.pairing import ImagePair
 from ivyolo.imaging.images import Size
 
 log = logging.getLogger(__name__)
@@ -19,16 +21,23 @@ _ASPECT_TOLERANCE = 0.01
 
 @dataclass(slots=True)
 class SizedEntry:
-    """An entry with a copy of its labels that may be changed, and the image that they are on."""
+    """A frame's images and labels, with the size of the image that the labels were drawn on."""
 
-    entry: Entry
-    records: np.ndarray  # of the type LABEL
+    pair: ImagePair
+    rows: Rows
+    values: "array[float]"  # those of `rows`, or a changed copy
     labelled_camera: str | None
     image_size: Size | None  # None if the labels are fractions, or there are no labels or images
 
+    def editable_records(self) -> np.ndarray:
+        """``values`` as LABEL records. Changing them leaves ``rows`` as it was read."""
+        if self.values is self.rows.values:
+            self.values = self.values[:]
+        return np.frombuffer(self.values, LABEL)
+
 
 def fit_to_images(
-    entries: Sequence[SizedEntry], rules: Conventions, skipped: list[Skipped]
+    entries: Sequence[SizedEntry], rules: Conventions, skipped: list[Skipped], notes: list[str]
 ) -> list[SizedEntry]:
     """Bring labels that state another size into their image's pixels, or leave their frames out.
 
@@ -37,7 +46,7 @@ def fit_to_images(
     """
     groups = defaultdict(list)
     for item in entries:
-        stated = item.entry.rows.size
+        stated = item.rows.size
         if stated and item.image_size and stated != item.image_size:
             groups[stated, item.image_size].append(item)
 
@@ -47,8 +56,9 @@ def fit_to_images(
             f"the labels are for {stated[0]}x{stated[1]}, but the image is {actual[0]}x{actual[1]}"
         )
         if outcome := _fit_group(group, stated, actual, rules):
-            first = group[0].entry.rows.path
-            log.warning("%s (%d such frames): %s; %s", first, len(group), problem, outcome)
+            others = f" and {len(group) - 1} more" if len(group) > 1 else ""
+            notes.append(f"{group[0].rows.path}{others}: {problem}; {outcome}")
+            log.warning("%s", notes[-1])
             continue
         advice = (
             "write `stated_size: scale` in a YAML file if it was resized after labelling, or"
@@ -56,7 +66,7 @@ def fit_to_images(
         )
         for item in group:
             undecided.add(id(item))
-            detail = f"{item.entry.rows.path}: {problem}; {advice}"
+            detail = f"{item.rows.path}: {problem}; {advice}"
             skipped.append(Skipped("labels for another size of image", detail))
     return [item for item in entries if id(item) not in undecided]
 
@@ -65,7 +75,8 @@ def _fit_group(
     group: Sequence[SizedEntry], stated: Size, actual: Size, rules: Conventions
 ) -> str | None:
     """Returns what was done, or None if the labels can be read in either way."""
-    centres = np.concatenate([item.records["corners"].mean(axis=1) for item in group])
+    all_records = [item.editable_records() for item in group]
+    centres = np.concatenate([records["corners"].mean(axis=1) for records in all_records])
 
     def outside(size: Size, start: int = 0) -> int:
         return int(((centres < start) | (centres > np.add(size, start))).any(axis=1).sum())
@@ -75,8 +86,8 @@ def _fit_group(
     if margin and (stated, actual) == (margin.size, margin.inner_size):
         if rules.stated_size == "ignore" or outside(actual) <= outside(actual, margin.width):
             return unchanged
-        for item in group:
-            item.records["corners"] -= margin.width
+        for records in all_records:
+            records["corners"] -= margin.width
         return "its boxes are shifted by the margin that was cut off"
 
     reading = rules.stated_size
@@ -88,8 +99,8 @@ def _fit_group(
         reading = "scale"
     if reading != "scale":
         return reading and unchanged
-    for item in group:
-        item.records["corners"] *= scale
-        item.records["area"] *= scale.prod()
+    for records in all_records:
+        records["corners"] *= scale
+        records["area"] *= scale.prod()
     cause = "" if rules.stated_size else "a box lies outside the image, so "
     return f"{cause}its boxes are scaled to the image"

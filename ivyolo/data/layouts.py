@@ -47,7 +47,7 @@ class Layout:
         if self.evidence and not find(root, self.evidence):
             return None
         splits: dict[str, list[SplitSource]] = {}
-        if "{s}" in self.labels["infrared"][0]:
+        if "{s}" in self.infrared[0] or ("{s}" in self.labels["infrared"][0] and not labels):
             for split, words in _FOLDER_WORDS.items():
                 sources = (self._source(root, word, labels_from, labels) for word in words)
                 if source := next(filter(None, sources), None):
@@ -73,7 +73,7 @@ class Layout:
             return None
         if labels:
             return SplitSource(visible, infrared, labels, labels_from or "infrared")
-        for camera in [labels_from] if labels_from in self.labels else self.labels:
+        for camera in [labels_from] if labels_from and labels_from in self.labels else self.labels:
             if labels := place(self.labels[camera], "the labels", "train_labels"):
                 return SplitSource(visible, infrared, labels, labels_from or camera)
         has_own_images = "{s}" in self.infrared[0]

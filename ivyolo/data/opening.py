@@ -9,7 +9,7 @@ from ivyolo._support.files import AnyPath
 from ivyolo.data.catalogue import Catalogue, Entry, Listing
 from ivyolo.data.classes import Classes, names_in
 from ivyolo.data.collection import Collection, category_ids, has_rotated_boxes
-from ivyolo.data.dataset import PairedDataset, Subset, report
+from ivyolo.data.dataset import PairedDataset, report
 from ivyolo.data.describing import describe
 from ivyolo.data.description import Conventions
 from ivyolo.data.folders import LABEL_WORDS, files_below, natural_order, subfolders
@@ -17,6 +17,7 @@ from ivyolo.data.formats.labels import WHOLE_SET, per_image_files, read_per_imag
 from ivyolo.data.frames import FrameBuilder
 from ivyolo.data.layouts import KAIST
 from ivyolo.data.pairing import ImagePair, key_of, without_ending, without_suffix
+from ivyolo.data.subsets import Subset
 from ivyolo.errors import InputError
 from ivyolo.imaging.images import SUFFIXES
 from ivyolo.model.input_settings import Homography, ThermalLevels
@@ -66,11 +67,10 @@ def open_labels(
 ) -> PairedDataset:
     """Like ``open_dataset``, but also takes labels alone: a COCO or CVAT file, or a folder."""
     path = Path(path)
-    is_label_file = path.suffix.lower() in WHOLE_SET.values()
-    if not is_label_file and (not path.is_dir() or _holds_images_or_yaml(path)):
+    if not _holds_labels_alone(path):
         return open_dataset(path, split, subset=subset, **options)
 
-    listing, is_kaist = _list_file(path) if is_label_file else _list_folder(path)
+    listing, is_kaist = _list_folder(path) if path.is_dir() else _list_file(path)
     if not listing.entries:
         raise InputError(f"{path}: holds no labels")
     files = [entry.rows for entry in listing.entries]
@@ -89,9 +89,10 @@ def open_labels(
     return dataset if subset is None else dataset.subset(subset)
 
 
-def _holds_images_or_yaml(folder: Path) -> bool:
-    has_yaml = any(path.name.lower() in ("data.yaml", "data.yml") for path in folder.iterdir())
-    return has_yaml or any(files_below(folder, SUFFIXES))
+def _holds_labels_alone(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix.lower() in WHOLE_SET.values()
+    return not any(files_below(path, SUFFIXES)) and any(per_image_files(path, None))
 
 
 def _list_file(path: Path) -> tuple[Listing, bool]:

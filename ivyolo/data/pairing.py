@@ -1,7 +1,5 @@
 """Matching files by name, and never by position."""
 
-import fnmatch
-import functools
 import re
 import unicodedata
 from collections import defaultdict
@@ -13,11 +11,8 @@ from typing import NamedTuple
 
 from ivyolo.data.folders import (
     CAMERA_OF_WORD,
-    LABEL_WORDS,
     files_below,
     natural_order,
-    read_frame_list,
-    split_of_folder,
 )
 from ivyolo.errors import InputError
 from ivyolo.imaging.images import SUFFIXES
@@ -48,6 +43,12 @@ class ImagePair(NamedTuple):
         """Its first image's path, for messages."""
         return self.visible or self.infrared or self.name
 
+    @property
+    def paths(self) -> dict[str, str]:
+        """The images that it has, by camera."""
+        paths = {"visible": self.visible, "infrared": self.infrared}
+        return {camera: path for camera, path in paths.items() if path}
+
 
 @dataclass(frozen=True)
 class Marker:
@@ -77,11 +78,15 @@ def key_of(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
+def without_marks(stem: str) -> str:
+    """A stem in lower case, without Roboflow's hash or a camera's name at either end."""
+    return _CAMERA_MARK.sub("", _ROBOFLOW_HASH.sub("", stem.lower()))
+
+
 def loose_key(name: str) -> str:
-    """A key without Roboflow's hash, DJI's time and lens, or a camera's name at either end."""
-    folder, _, stem = name.lower().rpartition("/")
-    stem = _DJI.sub(r"dji_\g<number>", _ROBOFLOW_HASH.sub("", stem))
-    return key_of(f"{folder}/{_CAMERA_MARK.sub('', stem)}".lstrip("/"))
+    """A key ``without_marks``, and without the time and the lens in a DJI file's name."""
+    folder, slash, stem = name.rpartition("/")
+    return key_of(folder + slash + _DJI.sub(r"dji_\g<number>", without_marks(stem)))
 
 
 def camera_of(name: str, markers: Sequence[Marker] = NO_MARKERS) -> str | None:
@@ -101,7 +106,7 @@ def camera_of(name: str, markers: Sequence[Marker] = NO_MARKERS) -> str | None:
     return CAMERA_OF_WORD.get(word) or _ENDINGS.get(word)
 
 
-def _without_folder(name: str, folders: Iterable[str]) -> str:
+def without_folder(name: str, folders: Iterable[str]) -> str:
     """``a/lwir/1`` becomes ``a/1``, if the file lies directly in one of ``folders``."""
     parts = name.split("/")
     if len(parts) > 1 and parts[-2].lower() in folders:
@@ -120,7 +125,7 @@ def holds_both_cameras(folder: Path) -> bool:
     cameras: dict[str, str] = {}
     for _, name in files_below(folder, SUFFIXES):
         camera = camera_of(name)
-        key = camera and loose_key(_without_folder(name, CAMERA_OF_WORD))
+        key = camera and loose_key(without_folder(name, CAMERA_OF_WORD))
         if camera and key and cameras.setdefault(key, camera) != camera:
             return True
     return False
@@ -131,14 +136,14 @@ def _index(folder: Path, camera: str, marker: Marker, shared: bool) -> dict[str,
     files: dict[str, _File] = {}
     for path, name in files_below(folder, SUFFIXES):
         if marker.subfolder:
-            shorter = _without_folder(name, [marker.subfolder.lower()])
+            shorter = without_folder(name, [marker.subfolder.lower()])
             if shorter == name:
                 continue
             name = shorter
         elif shared and not marker.ending:
             if camera_of(name) != camera:
                 continue
-            name = _without_folder(name, CAMERA_OF_WORD)
+            name = without_folder(name, CAMERA_OF_WORD)
         if marker.ending:
             if not name.lower().endswith(marker.ending.lower()):
                 continue
@@ -207,89 +212,3 @@ def resolve(reference: str, known: Mapping[str, object]) -> str | None:
     parts = without_suffix(reference).split("/")
     tails = ("/".join(parts[start:]) for start in range(len(parts)))
     return next((key for tail in tails if (key := key_of(tail)) in known), None)
-
-
-class FrameFinder:
-    """Finds the frames that label files, lists and patterns refer to, as positions in ``pairs``."""
-
-    def __init__(self, pairs: Sequence[ImagePair], markers: Sequence[Marker] = NO_MARKERS) -> None:
-        self._pairs = pairs
-        self._by_key = {key_of(pair.name): position for position, pair in enumerate(pairs)}
-        subfolders = [marker.subfolder.lower() for marker in markers]
-        self._unnamed_folders = {*CAMERA_OF_WORD, *LABEL_WORDS, *subfolders}
-
-    @functools.cached_property
-    def _by_other_name(self) -> dict[str, int | None]:
-        """Frames by their files' own names, with their folders or without. None marks a tie."""
-        positions: dict[str, int | None] = {}
-        for position, pair in enumerate(self._pairs):
-            folder = pair.name[: pair.name.rfind("/") + 1]
-            for path in filter(None, (pair.visible, pair.infrared)):
-                stem = without_suffix(path.rpartition("/")[2])
-                unmarked = _CAMERA_MARK.sub("", _ROBOFLOW_HASH.sub("", stem.lower()))
-                for key in (key_of(folder + stem), key_of(folder + unmarked), f"/{key_of(stem)}"):
-                    if positions.setdefault(key, position) != position:
-                        positions[key] = None
-        return positions
-
-    def find(self, reference: str) -> int | None:
-        """The frame that a name or a path means."""
-        if "/" not in reference:
-            key = key_of(without_suffix(reference))
-            if key in self._by_key:
-                return self._by_key[key]
-            return self._by_other_name.get(key, self._by_other_name.get(f"/{key}"))
-        shorter = _without_folder(reference, self._unnamed_folders)
-        position = self._look_up(reference, shorter, self._by_key)
-        if position is None:
-            position = self._look_up(reference, shorter, self._by_other_name)
-        if position is not None and _in_other_split(reference, self._pairs[position].path):
-            return None
-        return position
-
-    @staticmethod
-    def _look_up(reference: str, shorter: str, known: Mapping[str, int | None]) -> int | None:
-        keys = [key for name in {reference, shorter} if (key := resolve(name, known))]
-        return known[max(keys, key=len)] if keys else None
-
-    def listed_in(self, path: Path) -> tuple[list[int], list[str]]:
-        """The frames that a text file lists, and the lines that name no frame."""
-        positions, unknown = set(), []
-        for number, line in read_frame_list(path):
-            position = self.find(line)
-            if position is None and line.startswith("#"):
-                continue  # a comment
-            if position is None:
-                position = self.find(line.split()[0])  # more columns may follow the name
-            if position is None:
-                unknown.append(f"{path}, line {number}: {line}")
-            else:
-                positions.add(position)
-        return sorted(positions), unknown
-
-    def matching(self, pattern: str) -> list[int]:
-        """The frames whose name, or a folder that begins their name, fits a glob pattern."""
-        pattern = without_suffix(pattern).rstrip("/")
-        regex = f"{fnmatch.translate(pattern)}|{fnmatch.translate(f'{pattern}/*')}"
-        matches = re.compile(regex, re.IGNORECASE).match
-        return [position for position, pair in enumerate(self._pairs) if matches(pair.name)]
-
-
-def _in_other_split(reference: str, image: str) -> bool:
-    """``val/1`` does not mean ``train/1.png``, though splits often reuse their file names."""
-
-    def split_of(path: str) -> str | None:
-        folders = path.split("/")[-4:-1]
-        return next(filter(None, map(split_of_folder, reversed(folders))), None)
-
-    meant, actual = split_of(reference), split_of(image)
-    return bool(meant and actual and meant != actual)
-
-
-ENDINGS = tuple(tuple(f"_{e}" for e, own in _ENDINGS.items() if own == c) for c in CAMERAS)
-
-
-def index_images(folder: Path, endings: str | tuple[str, ...]) -> dict[str, _File]:
-    """One camera's images by key. With ``endings``, the folder is shared."""
-    camera = CAMERAS[endings == ENDINGS[1]]
-    return _index(folder, camera, Marker(), shared=bool(endings))

@@ -59,6 +59,7 @@ def check_data(collection: Collection, out: AnyPath | None = None) -> dict[str, 
         "description": collection.to_yaml(),
         "description_file": str(folder / "data.yaml"),
         "not_used": collection.unused,
+        "adjusted": list(dict.fromkeys(n for dataset in datasets.values() for n in dataset.notes)),
         "splits": splits,
         "skipped": [{"reason": kind, "what": detail} for kind, detail in dict.fromkeys(skipped)],
         "in_two_splits": [paths for paths in paths_by_digest.values() if len(paths) > 1],
@@ -139,7 +140,10 @@ def as_text(report: dict[str, Any]) -> str:
     ]
     for name, split in report["splits"].items():
         lines += _split_as_text(name, split)
-    groups = defaultdict(list, {"Not used": report["not_used"]} if report["not_used"] else {})
+    groups: dict[str, list[str]] = defaultdict(list)
+    for key, title in (("not_used", "Not used"), ("adjusted", "Adjusted")):
+        for line in report[key]:
+            groups[title].append(line)
     for item in report["skipped"]:
         groups[f"Left out, {item['reason']}"].append(item["what"])
     for paths in report["in_two_splits"]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ivyolo.data.description import UNSPLIT, Splits, SplitSource
 from ivyolo.data.folders import (
+    LABEL_WORDS,
     SPLITS,
     find,
     one_of,
@@ -19,9 +20,11 @@ from ivyolo.data.folders import (
     split_of_folder,
     subfolders,
 )
+from ivyolo.data.frame_finder import FrameFinder
 from ivyolo.data.image_folders import NAMED_PARTS
 from ivyolo.data.label_places import LabelPlace, LabelSearch
-from ivyolo.data.pairing import FrameFinder, pair_folders
+from ivyolo.data.pairing import pair_folders
+from ivyolo.imaging.images import SUFFIXES
 
 _LIST_FOLDERS = ("", "ImageSets/Main/", "ImageSets/", "splits/", "split/", "lists/", "meta/")
 
@@ -32,7 +35,7 @@ def find_split_lists(root: Path) -> dict[str, Path]:
     for path in (path for folder in _LIST_FOLDERS for path in find(root, f"{folder}*.txt")):
         name = re.sub(r"^autosplit_|[-_]?(list|files)$", "", path.stem.lower())
         split = name if name == "trainval" else split_of_folder(name)
-        if split and read_frame_list(path):
+        if split and not _labels_an_image(path) and read_frame_list(path):
             files[split].append(path)
     if "train" not in files and "val" not in files:
         files["train"] = files["trainval"]
@@ -40,9 +43,13 @@ def find_split_lists(root: Path) -> dict[str, Path]:
     lists = {}
     for split in SPLITS:
         distinct = {frozenset(_stems(path)): path for path in reversed(files[split])}
-        if path := one_of(distinct.values(), root, f"the {split} frames", f"{split}_frames"):
-            lists[split] = path
+        if chosen := one_of(distinct.values(), root, f"the {split} frames", f"{split}_frames"):
+            lists[split] = chosen
     return lists
+
+
+def _labels_an_image(path: Path) -> bool:
+    return any(path.with_suffix(case(s)).exists() for s in SUFFIXES for case in (str, str.upper))
 
 
 def _stems(path: Path) -> Iterable[str]:
@@ -55,6 +62,7 @@ def _split_folders(images: Path) -> dict[str, list[str]]:
     folders = [images]
     for depth in range(NAMED_PARTS):
         folders = [child for folder in folders for child in subfolders(folder)]
+        folders = [folder for folder in folders if folder.name.lower() not in LABEL_WORDS]
         for folder in folders:
             pattern = f"{'*/' if depth else ''}{glob.escape(folder.name)}/*"
             if (split := split_of_folder(folder.name)) and pattern not in patterns[split]:
@@ -130,7 +138,7 @@ def with_listed_validation(root: Path, splits: Splits) -> Splits:
     lists = find_split_lists(root)
     if "train" not in lists or len(lists) == 1:
         return splits
-    finder = FrameFinder(pair_folders(source.visible, source.infrared))
+    finder = FrameFinder(pair_folders(source.visible, source.infrared), root)
     divided = {
         split: [replace(source, frames=path)]
         for split, path in lists.items()
@@ -138,8 +146,5 @@ def with_listed_validation(root: Path, splits: Splits) -> Splits:
     }
     if len(divided) < 2:
         return splits
-    return {
-        split: divided.get(split) or splits[split]
-        for split in SPLITS
-        if split in divided | dict(splits)
-    }
+    merged = dict(splits) | divided
+    return {split: merged[split] for split in SPLITS if split in merged}

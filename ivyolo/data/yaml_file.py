@@ -11,18 +11,34 @@ import yaml
 from ivyolo._support.files import read_text
 from ivyolo.data.classes import check_names
 from ivyolo.data.folders import CAMERA_OF_WORD, SPLITS, find, split_of_word
+from ivyolo.data.formats.labels import PER_IMAGE, WHOLE_SET
 from ivyolo.errors import InputError
 
 _PLACES = ("rgb", "ir", "labels", "labels_from", "frames")
 _IMAGE_KEYS = {"rgb", "ir", *SPLITS, *(f"{s}_{camera}" for s in SPLITS for camera in ("rgb", "ir"))}
+_REGISTER_KEYS = {"homography", "visible_size", "infrared_size"}  # as `ivyolo register` writes
 _KEYS = {
     *_IMAGE_KEYS,
+    *_REGISTER_KEYS,
     *_PLACES,
     *(f"{split}_{place}" for split in SPLITS for place in _PLACES),
-    *("path", "layout", "cameras", "homography", "registered", "margin"),
-    *("names", "nc", "aliases", "ignore", "drop", "drop_unknown"),
-    *("format", "rotated", "skip_unlabelled", "stated_size", "kpt_shape"),
-    *("rgb_ending", "ir_ending", "rgb_subfolder", "ir_subfolder"),
+    *(f"{camera}_{marker}" for camera in ("rgb", "ir") for marker in ("ending", "subfolder")),
+    "aliases",
+    "cameras",
+    "drop",
+    "drop_unknown",
+    "format",
+    "ignore",
+    "kpt_shape",
+    "layout",
+    "margin",
+    "names",
+    "nc",
+    "path",
+    "registered",
+    "rotated",
+    "skip_unlabelled",
+    "stated_size",
 }
 # Other tools write these, and they change nothing here.
 _FOREIGN_KEYS = {"download", "roboflow", "channels", "ch", "flip_idx", "kpt_names"}
@@ -98,7 +114,7 @@ class YamlFile:
         chosen = (
             [file for file in files if file.values.keys() & {"names", *_IMAGE_KEYS}]
             or usual
-            or [file for file in files if file.values.keys() & (_KEYS - {"homography"})]
+            or [file for file in files if file.values.keys() & (_KEYS - _REGISTER_KEYS)]
         )
         if len(chosen) > 1:
             names = " and ".join(file.path.name for file in chosen)
@@ -145,6 +161,11 @@ class YamlFile:
         value = self.text(key).lower()
         value = {"yes": "true", "no": "false"}.get(value, value)
         return self.choice(key, ("true", "false"), value) == "true" if value else None
+
+    def label_format(self) -> str | None:
+        """The labels' format, if the file states it."""
+        stated = self.choice("format", [*PER_IMAGE, *WHOLE_SET])
+        return "yolo-pose" if "kpt_shape" in self and stated in (None, "yolo") else stated
 
     def existing(self, root: Path, key: str, text: str) -> Path:
         """A path that the file gives from ``root``."""

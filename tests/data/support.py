@@ -1,4 +1,5 @@
 import json
+import zlib
 
 import cv2
 import numpy as np
@@ -43,3 +44,28 @@ def coco(file_name, categories, *annotations):
             {"image_id": 7, "category_id": number, "bbox": box} for number, box in annotations
         ],
     }
+
+
+ROW = "0 0.25 0.25 0.25 0.25\n"  # as a box in an 80 x 64 image: BOX
+BOX = [20, 16, 20, 16, 0]
+
+
+def pairs(names, visible="visible/{}.png", infrared="infrared/{}.png", labels="labels/{}.txt"):
+    """Files for ``write``. Each frame has one box, and images that differ from all the others."""
+    files = {}
+    for name in names:
+        for place in filter(None, (visible, infrared)):
+            seed = zlib.crc32(place.format(name).encode())
+            files[place.format(name)] = np.full((64, 80), 99, np.uint8)
+            files[place.format(name)][0, :4] = list(seed.to_bytes(4))
+        if labels:
+            files[labels.format(name)] = ROW
+    return files
+
+
+def frame_names(dataset):
+    return [frame.name for frame in dataset.frames]
+
+
+def left_out(dataset):
+    return [item.kind for item in dataset.skipped]

@@ -5,9 +5,11 @@ import pytest
 
 from ivyolo import InputError
 from ivyolo.data import open_dataset
+from ivyolo.data.collection import Collection
 from tests.data.support import coco, voc, write
 
 BOX, YOLO, EDGES = [20, 16, 20, 16, 0], "0 0.25 0.25 0.25 0.25\n", (10, 8, 30, 24)
+EXTENT = [10, 8, 20, 16]
 POLYGON = 10, 8, 30, 8, 30, 24, 10, 24
 KAIST = "% bbGt version=3\nperson 10 8 20 16 0 0 0 0 0 0 0\n"
 ADAS = coco(
@@ -86,6 +88,36 @@ LAYOUTS = {
         {"Annotations512/1.txt": "20 16 0 23 1 0 10 30 30 10 8 8 24 24\n9 9 1 1 0"},
         "boat",
         True,
+    ),
+    "SMOD": (
+        "day/1_rgb.png",
+        "day/1_tir.png",
+        {"anno/new_test_annotations_rgb.json": coco("day/1_rgb.png", {1: "car"}, (1, EXTENT))},
+        "car",
+        False,
+    ),
+    "RGBT-Tiny": (
+        "images/DJI_1/00/1.png",
+        "images/DJI_1/01/1.png",
+        {
+            "annotations_coco/instances_00_test2017.json": coco("DJI_1/00/1.png", {1: "car"}),
+            "annotations_coco/instances_01_test2017.json": coco(
+                "DJI_1/01/1.png", {1: "car"}, (1, EXTENT)
+            ),
+        },
+        "car",
+        False,
+    ),
+    "two Roboflow exports": (
+        "rgb/valid/images/1_jpg.rf.0a1b.png",
+        "ir/valid/images/1_jpg.rf.f9e8.png",
+        {
+            "rgb/valid/labels/1_jpg.rf.0a1b.txt": "",
+            "ir/valid/labels/1_jpg.rf.f9e8.txt": YOLO,
+            "ir/data.yaml": "train: ../train/images\nnames: [car]",
+        },
+        "car",
+        False,
     ),
     "cameras first": (
         "visible/val/1.png",
@@ -200,7 +232,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_it_opens_as_it_lies(layout, tmp_path):
+def test_it_opens_as_it_lies_and_from_its_description(layout, tmp_path):
     visible, infrared, others, name, rotated = LAYOUTS[layout]
     root = write(tmp_path / "my [data] é", {visible: 10, infrared: 200, **others})
     before = sorted(root.rglob("*"))
@@ -212,6 +244,11 @@ def test_it_opens_as_it_lies(layout, tmp_path):
     assert sample.boxes.tolist() == [BOX]
     assert ([pairs.names[label] for label in sample.labels], pairs.rotated) == ([name], rotated)
     assert sorted(root.rglob("*")) == before
+
+    description = Collection(root).to_yaml()
+    saved = write(tmp_path, {"saved.yaml": description}) / "saved.yaml"
+    assert open_dataset(saved).change_since(pairs.record()) is None
+    assert Collection(saved).to_yaml() == description
 
 
 def test_dronevehicles_margin_is_cut_and_a_crossing_box_keeps_its_angle(tmp_path):

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from ivyolo._support.files import MEGABYTE, AnyPath, read_bytes
-from ivyolo._support.rows import is_number
+from ivyolo._support.rows import is_number, numbers
 from ivyolo.data.formats.annotation import Kind, Rows, bounds_of, is_true
 from ivyolo.errors import InputError
 
@@ -44,16 +44,17 @@ def read(path: str) -> Rows:
 
 
 def _values(rows: Rows, place: int, element: Element, tags: Iterable[str]) -> list[float]:
-    return rows.numbers(place, list(map(element.findtext, tags)))
+    return numbers(list(map(element.findtext, tags)), rows.path, place, rows.unit)
 
 
 def _add(rows: Rows, place: int, item: Element) -> None:
     name = item.findtext("name", "").strip()
     if not name:
         raise InputError(f"{rows.where(place)}: has no name")
-    if is_true(item.findtext("deleted")):
+    if (deleted := item.findtext("deleted")) and is_true(deleted):
         return
-    kind = Kind.DIFFICULT if is_true(item.findtext("difficult")) else Kind.OBJECT
+    difficult = item.findtext("difficult")
+    kind = Kind.DIFFICULT if difficult and is_true(difficult) else Kind.OBJECT
     if (rotated := item.find("robndbox")) is not None:
         rows.add_rotated(place, name, _values(rows, place, rotated, _ROTATED), kind)
         return
@@ -95,7 +96,7 @@ def _edges(rows: Rows, place: int, item: Element) -> list[float] | None:
     if box is None or len(box) == 0:
         return None
     for tag in _ANGLE_TAGS:
-        if is_true(item.findtext(tag)) or is_true(box.findtext(tag)):
+        if (angle := item.findtext(tag) or box.findtext(tag)) and is_true(angle):
             rows.unknown_angle = place
     if box.find("w") is None:
         return _values(rows, place, box, _EDGES)

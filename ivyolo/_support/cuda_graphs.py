@@ -39,11 +39,9 @@ class GraphPool:
         self._device = device
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._memory = torch.cuda.graph_pool_handle()
-        own_stream = _take_stream(device)
-        self._can_capture = own_stream is not None
-        self.stream = torch.cuda.default_stream(device) if own_stream is None else own_stream
-        if own_stream is not None:
-            weakref.finalize(self, _retire, self._graphs, own_stream).atexit = False
+        self._stream = _take_stream(device)
+        if self._stream is not None:
+            weakref.finalize(self, _retire, self._graphs, self._stream).atexit = False
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._graphs
@@ -56,15 +54,17 @@ class GraphPool:
         """Run on the pool's stream, after the current stream's work so far and before its next.
 
         Run a function here once before capturing it, since libraries set themselves up on first
-        use in ways that cannot be captured.
+        use in ways that cannot be captured. Make no copy to or from pinned memory here: freeing
+        that memory later, in any thread, would break a capture that is under way on this stream.
         """
         current = torch.cuda.current_stream(self._device)
-        self.stream.wait_stream(current)
+        stream = current if self._stream is None else self._stream
+        stream.wait_stream(current)
         try:
-            with torch.cuda.stream(self.stream):
+            with torch.cuda.stream(stream):
                 yield
         finally:
-            current.wait_stream(self.stream)
+            current.wait_stream(stream)
 
     def capture(self, key: Hashable, function: Callable[[], Result]) -> Result:
         """Record the kernels that ``function`` launches, without running them.
@@ -75,7 +75,7 @@ class GraphPool:
         """
         if key in self._graphs:
             raise ValueError(f"{key} has already been captured")
-        if not self._can_capture:
+        if self._stream is None:
             raise CaptureError("every CUDA stream is taken by other graphs")
         graph = torch.cuda.CUDAGraph()
         with capture_lock, self.on_stream():
@@ -91,6 +91,10 @@ class GraphPool:
                 _destroy_retired()
             self._graphs[key] = graph, result
         return result
+
+    def result(self, key: Hashable) -> Any:
+        """What :meth:`capture` returned for ``key``."""
+        return self._graphs[key][1]
 
     def replay(self, key: Hashable) -> Any:
         """Launch a graph on the current stream, and return what :meth:`capture` returned."""

@@ -78,6 +78,37 @@ class LayerKernels(Protocol):
     ) -> None:
         """``plane_grads`` ``[N, C, 2]`` is each plane's term in its parameters' gradients."""
 
+    def batch_norm_silu(
+        self,
+        *,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        batches: Tensor | None,
+        out: Tensor,
+        statistics: Tensor,
+        momentum: float,
+        eps: float,
+    ) -> None:
+        """The maps are channels-last. See kernels/cpu/layers/norm.h."""
+
+    def batch_norm_silu_backward(
+        self,
+        *,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        statistics: Tensor,
+        grad_x: Tensor,
+        grad_weight: Tensor,
+        grad_bias: Tensor,
+        grad_row_stride: int,
+        eps: float,
+    ) -> None: ...
+
 
 class BoxKernels(Protocol):
     """Implemented by ``ivyolo._cpu`` and by ``ivyolo.ops._cuda_launchers``.

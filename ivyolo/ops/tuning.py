@@ -33,6 +33,8 @@ Timer = Callable[[Candidate], float]
 # from a working one; the tests hold the kernels to much less.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
+TORCH = "torch"  # the name of the path that the others are checked against
+
 _ROUNDS = 3
 _CALLS_PER_ROUND = 5
 _CYCLES_TO_QUEUE_A_ROUND = 5_000_000
@@ -116,21 +118,52 @@ def choose(
     return known[key].winner
 
 
+def run_best(
+    device: torch.device,
+    key: str,
+    paths: Mapping[str, Candidate],
+    tolerance: float,
+    timer: Timer = device_time,
+) -> Sequence[Tensor]:
+    """Run the one of ``paths`` that :func:`choose` picks. The first is named ``TORCH``."""
+    winner = choose(device, key, lambda: paths, tolerance, timer)
+    if winner != TORCH and winner in paths:  # a recording may come from another card
+        with falling_back(device, key):
+            return paths[winner]()
+    return paths[TORCH]()
+
+
+@contextlib.contextmanager
+def falling_back(device: torch.device, key: str) -> Iterator[None]:
+    """If a remembered winner fails in this block, warn, choose ``TORCH`` from now on, and go on."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        report_fallback(key.partition(":")[0], cause)
+        choices(device)[key] = Choice(TORCH, {}, {"ivyolo": cause})
+        if (recorded := _recorded.get()) is not None:
+            recorded[key] = TORCH
+
+
 def _try_all(candidates: Mapping[str, Candidate], tolerance: float, timer: Timer) -> Choice:
     (trusted_name, trusted), *others = candidates.items()
     with exact_float32():
         expected = trusted()
-    working, failures = {trusted_name: trusted}, {}
+    microseconds = {trusted_name: _median_time(trusted, timer)}
+    failures = {}
     for name, candidate in others:
         if failure := fault_of(candidate, expected, tolerance):
             failures[name] = failure
         else:
-            working[name] = candidate
+            microseconds[name] = _median_time(candidate, timer)
+    return Choice(min(microseconds, key=microseconds.__getitem__), microseconds, failures)
 
-    rounds = [[timer(candidate) for candidate in working.values()] for _ in range(_ROUNDS)]
-    medians = [round(statistics.median(times), 1) for times in zip(*rounds, strict=True)]
-    microseconds = dict(zip(working, medians, strict=True))
-    return Choice(min(working, key=microseconds.__getitem__), microseconds, failures)
+
+def _median_time(candidate: Candidate, timer: Timer) -> float:
+    return round(statistics.median(timer(candidate) for _ in range(_ROUNDS)), 1)
 
 
 def fault_of(candidate: Candidate, expected: Sequence[Tensor], tolerance: float) -> str | None:
@@ -141,6 +174,7 @@ def fault_of(candidate: Candidate, expected: Sequence[Tensor], tolerance: float)
         return f"{type(error).__name__}: {error}"
 
 
+@torch.no_grad()
 def difference(
     results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float
 ) -> str | None:
@@ -156,7 +190,7 @@ def difference(
             continue
         dtype = torch.promote_types(wanted.dtype, torch.float32)
         finite = wanted.isfinite()
-        error = float((result.to(dtype) - wanted).where(finite, 0).abs().max())
+        error = float((result.to(dtype) - wanted.to(dtype)).where(finite, 0).abs().max())
         largest = float(wanted.where(finite, 0).abs().max()) if wanted.is_floating_point() else 0
         if not error <= tolerance * largest:
             return f"differs from the reference by {error:.3g}"

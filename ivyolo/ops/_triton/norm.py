@@ -1,10 +1,9 @@
-"""Batch norm in training mode with its SiLU, on channels-last data seen as rows of channels.
+"""out = silu((x - mean) / sqrt(variance + eps) * weight + bias), with the batch's own statistics.
 
-Each direction is two launches. In the first, at most _PARTS programs to a block of channels each
-sum their share of the rows. In the second every program adds up those parts for itself.
+``x`` is a channels-last map, seen as rows of channels. Each direction is two launches. In the
+first, up to _PARTS programs for each block of channels sum their share of the rows. In the second,
+every program adds up those partial sums for itself, so no atomics are needed.
 """
-
-from typing import Any
 
 import torch
 import triton
@@ -19,7 +18,7 @@ _BLOCK_C = tl.constexpr(16)
 
 
 @triton.jit
-def _rows(first: tl.tensor, channel: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _row_block(first: tl.tensor, channel: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> tl.tuple:
     row = first + tl.arange(0, _BLOCK_R)[:, None]
     return row, (row < rows) & (channel < C)
 
@@ -34,18 +33,28 @@ def _store_sums(
 
 @triton.jit
 def _totals(sums: tl.tensor, channel: tl.tensor, parts: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Add up the partial sums, which are laid out as [parts, 2, C]."""
     part = tl.arange(0, _PARTS)[:, None]
-    own, mask = sums + part * 2 * C + channel, (part < parts) & (channel < C)
-    first = tl.sum(load(own, mask), axis=0, keep_dims=True)
-    return first, tl.sum(load(own + C, mask), axis=0, keep_dims=True)
+    pointers = sums + part * 2 * C + channel
+    mask = (part < parts) & (channel < C)
+    first = tl.sum(load(pointers, mask), axis=0, keep_dims=True)
+    return first, tl.sum(load(pointers + C, mask), axis=0, keep_dims=True)
 
 
 @triton.jit
 def _origin(x: tl.tensor, channel: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A value from the middle of the data. Sums are taken about it, lest a large mean cancel."""
+    """The mean of eight rows. It is subtracted before summing, so a large mean costs no digits."""
     row = rows.to(tl.int64) * (2 * tl.arange(0, 8)[:, None] + 1) // 17
     samples = load(x + row * C + channel, (row < rows) & (channel < C))
     return tl.sum(samples, axis=0, keep_dims=True) / 8
+
+
+@triton.jit
+def _move_towards(
+    running: tl.tensor, value: tl.tensor, momentum: tl.tensor, mask: tl.tensor
+) -> None:
+    before = load(running, mask)
+    tl.store(running, (before + (value - before) * momentum).to(value.dtype), mask=mask)
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
@@ -58,7 +67,7 @@ def _moments_kernel(
     squares = tl.zeros_like(totals)
     first = part * _BLOCK_R
     while first < rows:
-        row, mask = _rows(first, channel, rows, C)
+        row, mask = _row_block(first, channel, rows, C)
         values = tl.where(mask, load(x + row * C + channel, mask) - origin, 0.0)
         totals += values
         squares += values * values
@@ -72,26 +81,39 @@ def _apply_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    batches: tl.tensor,
     out: tl.tensor,
     statistics: tl.tensor,
     rows: tl.tensor,
     parts: tl.tensor,
+    momentum: tl.float64,
     C: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
     channel, part = program_tile(C, _BLOCK_C)
     total, squares = _totals(sums, channel, parts, C)
-    drift = total / rows
-    mean, variance = _origin(x, channel, rows, C) + drift, squares / rows - drift * drift
+    mean_from_origin = total / rows
+    mean = _origin(x, channel, rows, C) + mean_from_origin
+    variance = squares / rows - mean_from_origin * mean_from_origin
     variance = tl.where(variance < 0, 0.0, variance)
-    tl.store(statistics + channel, mean, mask=(channel < C) & (part == 0))
-    tl.store(statistics + C + channel, variance, mask=(channel < C) & (part == 0))
+
+    writes = (channel < C) & (part == 0)
+    tl.store(statistics + channel, mean, mask=writes)
+    tl.store(statistics + C + channel, variance, mask=writes)
+    if running_mean is not None:
+        _move_towards(running_mean + channel, mean, momentum, writes)
+        unbiased = variance * rows / tl.maximum(rows - 1, 1)
+        _move_towards(running_var + channel, unbiased, momentum, writes)
+        counts = tl.program_id(0) == 0
+        tl.store(batches, tl.load(batches, mask=counts) + 1, mask=counts)
 
     gain = load(weight + channel, channel < C) / tl.sqrt(variance + EPS)
     shift = load(bias + channel, channel < C)
     first = part * _BLOCK_R
     while first < rows:
-        row, mask = _rows(first, channel, rows, C)
+        row, mask = _row_block(first, channel, rows, C)
         z = (load(x + row * C + channel, mask) - mean) * gain + shift
         tl.store(out + row * C + channel, z * tl.sigmoid(z), mask=mask)
         first += parts * _BLOCK_R
@@ -106,64 +128,134 @@ def _backward_kernel(
     bias: tl.tensor,
     statistics: tl.tensor,
     grad_x: tl.tensor,
-    grad_parameters: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
     rows: tl.tensor,
     parts: tl.tensor,
     C: tl.constexpr,
-    PITCH: tl.constexpr,
+    GRAD_ROW_STRIDE: tl.constexpr,
     EPS: tl.constexpr,
     SUMMING: tl.constexpr,
 ) -> None:
+    """With n the normalised x and z = n * weight + bias:
+
+    grad_weight = sum(grad_z * n), grad_bias = sum(grad_z), and
+    grad_x = weight / std * (grad_z - (grad_bias + n * grad_weight) / rows)
+    """
     channel, part = program_tile(C, _BLOCK_C)
     mean = load(statistics + channel, channel < C)
     inverse_std = 1 / tl.sqrt(load(statistics + C + channel, channel < C, 1.0) + EPS)
-    scale, shift = load(weight + channel, channel < C), load(bias + channel, channel < C)
+    scale = load(weight + channel, channel < C)
+    shift = load(bias + channel, channel < C)
     if SUMMING:
-        by_weight = tl.zeros((_BLOCK_R, _BLOCK_C), mean.dtype)
-        by_bias = tl.zeros_like(by_weight)
+        weight_sum = tl.zeros((_BLOCK_R, _BLOCK_C), mean.dtype)
+        bias_sum = tl.zeros_like(weight_sum)
     else:
-        by_weight, by_bias = _totals(sums, channel, parts, C)
-        tl.store(grad_parameters + channel, by_weight, mask=(channel < C) & (part == 0))
-        tl.store(grad_parameters + C + channel, by_bias, mask=(channel < C) & (part == 0))
-        by_weight, by_bias = by_weight / rows, by_bias / rows
+        weight_sum, bias_sum = _totals(sums, channel, parts, C)
+        tl.store(grad_weight + channel, weight_sum, mask=(channel < C) & (part == 0))
+        tl.store(grad_bias + channel, bias_sum, mask=(channel < C) & (part == 0))
+        weight_mean = weight_sum / rows
+        bias_mean = bias_sum / rows
 
     first = part * _BLOCK_R
     while first < rows:
-        row, mask = _rows(first, channel, rows, C)
+        row, mask = _row_block(first, channel, rows, C)
         normal = (load(x + row * C + channel, mask) - mean) * inverse_std
         z = normal * scale + shift
         gate = tl.sigmoid(z)
-        grad_z = load(grad + row * PITCH + channel, mask) * gate * (1 + z * (1 - gate))
+        grad_z = load(grad + row * GRAD_ROW_STRIDE + channel, mask) * gate * (1 + z * (1 - gate))
         if SUMMING:
-            by_weight += grad_z * normal
-            by_bias += grad_z
+            weight_sum += grad_z * normal
+            bias_sum += grad_z
         else:
-            result = scale * inverse_std * (grad_z - by_bias - normal * by_weight)
+            result = scale * inverse_std * (grad_z - bias_mean - normal * weight_mean)
             tl.store(grad_x + row * C + channel, result, mask=mask)
         first += parts * _BLOCK_R
     if SUMMING:
-        _store_sums(sums + part * 2 * C, by_weight, by_bias, channel, C)
+        _store_sums(sums + part * 2 * C, weight_sum, bias_sum, channel, C)
 
 
 def _plan(statistics: Tensor, rows: int, channels: int) -> tuple[int, int, Tensor]:
-    """The number of programs, the number of parts, and room for the parts' sums."""
-    parts = min(triton.cdiv(rows, _BLOCK_R.value), _PARTS.value)
+    """The number of programs, the number of parts, and room for the partial sums."""
+    parts = min(-(-rows // _BLOCK_R.value), _PARTS.value)  # triton.cdiv costs microseconds
     sums = torch.empty((parts, 2, channels), dtype=statistics.dtype, device=statistics.device)
-    return parts * triton.cdiv(channels, _BLOCK_C.value), parts, sums
+    return parts * -(-channels // _BLOCK_C.value), parts, sums
 
 
-def batch_norm_silu(*arguments: Any) -> None:
-    """Takes what its namesake in kernels/cpu/kernels.h takes, as tensors."""
-    *tensors, rows, channels, eps = arguments
-    programs, parts, sums = _plan(tensors[-1], rows, channels)
-    launch(_moments_kernel, programs, sums, tensors[0], rows, parts, channels, num_warps=8)
-    launch(_apply_kernel, programs, sums, *tensors, rows, parts, channels, eps, num_warps=8)
+def batch_norm_silu(
+    *,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    out: Tensor,
+    statistics: Tensor,
+    momentum: float,
+    eps: float,
+) -> None:
+    """The contract is that of its namesake in kernels/cpu/layers/norm.h."""
+    channels = x.shape[1]
+    rows = x.numel() // channels
+    programs, parts, sums = _plan(statistics, rows, channels)
+    launch(_moments_kernel, programs, sums, x=x, rows=rows, parts=parts, C=channels, num_warps=8)
+    launch(
+        _apply_kernel,
+        programs,
+        sums,
+        x=x,
+        weight=weight,
+        bias=bias,
+        running_mean=running_mean,
+        running_var=running_var,
+        batches=batches,
+        out=out,
+        statistics=statistics,
+        rows=rows,
+        parts=parts,
+        momentum=momentum,
+        C=channels,
+        EPS=eps,
+        num_warps=8,
+    )
 
 
-def batch_norm_silu_backward(*arguments: Any) -> None:
-    """Takes what its namesake in kernels/cpu/kernels.h takes, as tensors."""
-    *tensors, rows, channels, pitch, eps = arguments
-    programs, parts, sums = _plan(tensors[-1], rows, channels)
+def batch_norm_silu_backward(
+    *,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    statistics: Tensor,
+    grad_x: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor,
+    grad_row_stride: int,
+    eps: float,
+) -> None:
+    """The contract is that of its namesake in kernels/cpu/layers/norm.h."""
+    channels = x.shape[1]
+    rows = x.numel() // channels
+    programs, parts, sums = _plan(statistics, rows, channels)
     for summing in (True, False):
-        settings = rows, parts, channels, pitch, eps, summing
-        launch(_backward_kernel, programs, sums, *tensors, *settings, num_warps=8)
+        launch(
+            _backward_kernel,
+            programs,
+            sums,
+            grad=grad,
+            x=x,
+            weight=weight,
+            bias=bias,
+            statistics=statistics,
+            grad_x=grad_x,
+            grad_weight=grad_weight,
+            grad_bias=grad_bias,
+            rows=rows,
+            parts=parts,
+            C=channels,
+            GRAD_ROW_STRIDE=grad_row_stride,
+            EPS=eps,
+            SUMMING=summing,
+            num_warps=8,
+        )

@@ -1,4 +1,5 @@
-// Batch norm in training mode with its SiLU, on channels-last data seen as rows of channels.
+// out = silu((x - mean) / sqrt(variance + eps) * weight + bias), with the batch's own statistics.
+// x is a channels-last map, seen as rows of channels.
 //
 // Each per-channel number is repeated to the length of a run of whole rows, so that the loops are
 // flat and fill their vectors whatever the number of channels.
@@ -108,7 +109,7 @@ template <class S, class T>
 void forward(const Rows<T>& map, const S* x, const T* weights, const T* biases, S* out,
              T* statistics, double eps) {
   const int64_t channels = map.channels;
-  // Sums are taken about a value from the middle of the data, lest a large mean cancel in them.
+  // The mean of eight rows is subtracted before summing, so that a large mean costs no digits.
   const Scratch<T> origins(map.run);
   map.repeat(origins, [&](int64_t c) {
     T total = 0;
@@ -124,9 +125,10 @@ void forward(const Rows<T>& map, const S* x, const T* weights, const T* biases, 
     }
   });
   for (int64_t c = 0; c < channels; ++c) {
-    const double drift = sums[c] / map.rows;
-    statistics[c] = T(origins[c] + drift);
-    statistics[channels + c] = T(at_least(0.0, sums[channels + c] / map.rows - drift * drift));
+    const double mean_from_origin = sums[c] / map.rows;
+    statistics[c] = T(origins[c] + mean_from_origin);
+    statistics[channels + c] =
+        T(at_least(0.0, sums[channels + c] / map.rows - mean_from_origin * mean_from_origin));
   }
 
   const Affine<T> affine(map, weights, biases, statistics, eps);
@@ -141,17 +143,30 @@ void forward(const Rows<T>& map, const S* x, const T* weights, const T* biases, 
   });
 }
 
+template <class T>
+void update(const RunningStatistics& running, const T* statistics, int64_t rows, int64_t channels) {
+  T* mean = static_cast<T*>(running.mean);
+  T* variance = static_cast<T*>(running.variance);
+  const double unbiasing = double(rows) / at_least(rows - 1, int64_t{1});
+  for (int64_t c = 0; c < channels; ++c) {
+    mean[c] += T(running.momentum * (statistics[c] - mean[c]));
+    variance[c] += T(running.momentum * (statistics[channels + c] * unbiasing - variance[c]));
+  }
+  *running.batches += 1;
+}
+
 template <class S, class T>
-void backward(const Rows<T>& map, const S* grad, int64_t pitch, const S* x, const T* weights,
-              const T* biases, const T* statistics, S* grad_x, T* grad_parameters, double eps) {
+void backward(const Rows<T>& map, const S* grad, int64_t row_stride, const S* x, const T* weights,
+              const T* biases, const T* statistics, S* grad_x, T* grad_weight, T* grad_bias,
+              double eps) {
   const int64_t channels = map.channels;
   const Affine<T> affine(map, weights, biases, statistics, eps);
   // The first pass leaves the gradient before the SiLU in grad_x.
   const auto sums =
       map.template sum<S>([&](int64_t row, int64_t size, T* first, T* second, S* room) {
-        const S *upstream = grad + row * pitch, *source = x + row * channels;
-        if (pitch != channels) {
-          for (int64_t i = 0; i < size; i += channels, upstream += pitch) {
+        const S *upstream = grad + row * row_stride, *source = x + row * channels;
+        if (row_stride != channels) {
+          for (int64_t i = 0; i < size; i += channels, upstream += row_stride) {
             IVYOLO_FOR_LANES(c, channels) room[i + c] = upstream[c];
           }
           upstream = room;
@@ -160,16 +175,16 @@ void backward(const Rows<T>& map, const S* grad, int64_t pitch, const S* x, cons
         S* result = grad_x + row * channels;
         IVYOLO_FOR_LANES(i, size) {
           const T centred = widen(source[i]) - mean[i], z = centred * gain[i] + bias[i];
-          const T gate = sigmoid(z), by_z = widen(upstream[i]) * gate * (1 + z * (1 - gate));
-          first[i] += by_z * centred, second[i] += by_z;
-          result[i] = narrow<S>(by_z);
+          const T gate = sigmoid(z), grad_z = widen(upstream[i]) * gate * (1 + z * (1 - gate));
+          first[i] += grad_z * centred, second[i] += grad_z;
+          result[i] = narrow<S>(grad_z);
         }
       });
 
   const T* variance = statistics + channels;
   for (int64_t c = 0; c < channels; ++c) {
-    grad_parameters[c] = T(sums[c] / std::sqrt(variance[c] + eps));
-    grad_parameters[channels + c] = T(sums[channels + c]);
+    grad_weight[c] = T(sums[c] / std::sqrt(variance[c] + eps));
+    grad_bias[c] = T(sums[channels + c]);
   }
   const Scratch<T> slopes(map.run), offsets(map.run);
   map.repeat(slopes, [&](int64_t c) { return sums[c] / (variance[c] + eps) / map.rows; });
@@ -188,27 +203,29 @@ void backward(const Rows<T>& map, const S* grad, int64_t pitch, const S* x, cons
 }  // namespace
 
 void batch_norm_silu(int threads, Dtype dtype, const void* x, const void* weight, const void* bias,
-                     void* out, void* statistics, int64_t rows, int64_t channels, double eps) {
+                     RunningStatistics running, void* out, void* statistics, int64_t rows,
+                     int64_t channels, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
     using T = Sum<S>;
     forward(Rows<T>(threads, rows, channels), static_cast<const S*>(x),
             static_cast<const T*>(weight), static_cast<const T*>(bias), static_cast<S*>(out),
             static_cast<T*>(statistics), eps);
+    if (running.mean) update(running, static_cast<const T*>(statistics), rows, channels);
   });
 }
 
 void batch_norm_silu_backward(int threads, Dtype dtype, const void* grad, const void* x,
                               const void* weight, const void* bias, const void* statistics,
-                              void* grad_x, void* grad_parameters, int64_t rows, int64_t channels,
-                              int64_t grad_pitch, double eps) {
+                              void* grad_x, void* grad_weight, void* grad_bias, int64_t rows,
+                              int64_t channels, int64_t grad_row_stride, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
     using T = Sum<S>;
-    backward(Rows<T>(threads, rows, channels), static_cast<const S*>(grad), grad_pitch,
+    backward(Rows<T>(threads, rows, channels), static_cast<const S*>(grad), grad_row_stride,
              static_cast<const S*>(x), static_cast<const T*>(weight), static_cast<const T*>(bias),
              static_cast<const T*>(statistics), static_cast<S*>(grad_x),
-             static_cast<T*>(grad_parameters), eps);
+             static_cast<T*>(grad_weight), static_cast<T*>(grad_bias), eps);
   });
 }
 

@@ -7,13 +7,24 @@
 
 namespace ivyolo::cpu {
 
-// `x` is [rows, channels]. `statistics` is [2, channels], the mean and the biased variance, and
-// `grad_parameters` likewise, for the weight and the bias. Rows of `grad` lie `grad_pitch` apart.
+// What a batch norm keeps from batch to batch. The pointers are null if it keeps nothing.
+struct RunningStatistics {
+  void* mean;
+  void* variance;
+  int64_t* batches;
+  double momentum;
+};
+
+// `x` and `out` are [rows, channels]. `statistics` is [2, channels], and gets the batch's mean and
+// biased variance. `running` moves towards the mean and the unbiased variance, and counts up.
 void batch_norm_silu(int threads, Dtype dtype, const void* x, const void* weight, const void* bias,
-                     void* out, void* statistics, int64_t rows, int64_t channels, double eps);
+                     RunningStatistics running, void* out, void* statistics, int64_t rows,
+                     int64_t channels, double eps);
+
+// The rows of `grad` lie `grad_row_stride` elements apart.
 void batch_norm_silu_backward(int threads, Dtype dtype, const void* grad, const void* x,
                               const void* weight, const void* bias, const void* statistics,
-                              void* grad_x, void* grad_parameters, int64_t rows, int64_t channels,
-                              int64_t grad_pitch, double eps);
+                              void* grad_x, void* grad_weight, void* grad_bias, int64_t rows,
+                              int64_t channels, int64_t grad_row_stride, double eps);
 
 }  // namespace ivyolo::cpu

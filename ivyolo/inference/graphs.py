@@ -1,60 +1,128 @@
-"""Replaying a function of one tensor as a CUDA graph."""
+"""Keeping a GPU busy with detection: pinned staging, transfers beside the work, and CUDA graphs."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+import functools
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from ivyolo.inference.engine import Selection
+from ivyolo._support.cuda_graphs import CaptureError, GraphPool, capture_lock
+from ivyolo._support.float32 import exact_float32
+from ivyolo.inference.engine import Limits, Selection
+from ivyolo.ops import _native, tuning
+from ivyolo.ops._backend import current_backend
 
-MOST_SHAPES = 8
+Detect = Callable[[Tensor, Limits], Selection]
+
+MAX_GRAPHS = 8
+# Once the graphs are at their limit, other shapes run eagerly. After this many such calls the
+# graphs are dropped, so that capturing stays a small share of the time.
+CALLS_BEFORE_RECAPTURE = 1000
+_REPLAY_TOLERANCE = 1e-3  # a replay runs the same kernels on the same input
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    source: Tensor
-    result: Selection
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # graphs are never captured at this priority
 
 
-class GraphCache:
-    """Calls ``function(tensor on the device, setting)`` with one transfer each way.
+class GraphRunner:
+    """Runs an engine's ``detect`` on one GPU, on the stream that is current when this is made.
 
-    A shape and setting are captured when they come for the second time, so a stream of odd sizes
-    captures nothing, and the first call has warmed up the kernels. The latest MOST_SHAPES are kept,
-    in one memory pool: a result is copied out before any other graph can overwrite it.
+    A shape and its limits are captured when they come for the second time, so a stream of odd sizes
+    captures nothing. ``detect`` is passed with each call and is not kept: an engine and its runner
+    form no cycle, so their graphs are freed as soon as the engine is dropped.
     """
 
-    def __init__(self, function: Callable[[Tensor, Any], Selection], device: torch.device) -> None:
-        self._function, self._device = function, device
-        self._graphs: OrderedDict[Hashable, _Graph | None] = OrderedDict()
-        self._lock = threading.Lock()
+    def __init__(self, device: torch.device, network_name: str) -> None:
+        self._device = device
+        self._network_name = network_name
+        self._stream = torch.cuda.current_stream(device)
+        self._graphs = GraphPool(device)
+        self._recent: deque[Hashable] = deque(maxlen=4 * MAX_GRAPHS)
+        self._calls_without_room = 0
 
-    def __call__(self, tensor: Tensor, setting: Hashable) -> Selection:
-        key = tensor.shape, setting
-        with self._lock, torch.cuda.device(self._device.index):
-            if key not in self._graphs:
-                result = self._function(tensor.to(self._device), setting).cpu()
-                self._graphs[key] = None
-                if len(self._graphs) > MOST_SHAPES:
-                    self._graphs.popitem(last=False)
-                return result
-            self._graphs.move_to_end(key)
-            entry = self._graphs[key] = self._graphs[key] or self._capture(tensor, setting)
-            entry.source.copy_(tensor, non_blocking=True)
-            entry.graph.replay()
-            return entry.result.cpu()
+    def start(self, detect: Detect, packed: Tensor, limits: Limits) -> Callable[[], Selection]:
+        """Queue a batch from the CPU. The function returned waits, and gives the result there."""
+        # torch caches pinned blocks, and reuses one only after the copy from it has finished.
+        staged = torch.empty(packed.shape, dtype=packed.dtype, pin_memory=True).copy_(packed)
+        upload = _upload_stream(self._device)
+        # The lock keeps a replay and the copies to and from its tensors together in the stream.
+        with capture_lock, torch.cuda.device(self._device.index):
+            with torch.cuda.stream(upload):
+                images = staged.to(self._device, non_blocking=True)
+            self._stream.wait_stream(upload)
+            images.record_stream(self._stream)
+            with torch.cuda.stream(self._stream), torch.inference_mode(False), torch.no_grad():
+                on_device = self._run(functools.partial(_exactly, detect, limits), images, limits)
+                result = Selection._make(x.to("cpu", non_blocking=True) for x in on_device)
+                done = self._stream.record_event()
 
-    def _capture(self, tensor: Tensor, setting: Hashable) -> _Graph:
-        source, graph = tensor.to(self._device, copy=True), torch.cuda.CUDAGraph()
-        pool = next((entry.graph.pool() for entry in self._graphs.values() if entry), None)
-        # Libraries set themselves up on a stream's first use, which cannot be captured.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._function(source, setting)
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            result = self._function(source, setting)
-        return _Graph(graph, source, result)
+        def wait() -> Selection:
+            done.synchronize()
+            return result
+
+        return wait
+
+    def _run(
+        self, detect: Callable[[Tensor], Selection], images: Tensor, limits: Limits
+    ) -> Sequence[Tensor]:
+        backend = current_backend()
+        key = images.shape, limits, backend
+        if not self._should_replay(key):
+            return detect(images)
+        if backend == "fused":
+            return self._replay(key, detect, images)
+        paths = {
+            tuning.TORCH: lambda: detect(images),
+            "graph": lambda: self._replay(key, detect, images),
+        }
+        pixels = tuning.size_class(images.shape[:3].numel())
+        job = f"CUDA graph of the Detector: {self._network_name}, {pixels} pixels"
+        return tuning.run_best(self._device, job, paths, _REPLAY_TOLERANCE, tuning.wall_time)
+
+    def _should_replay(self, key: Hashable) -> bool:
+        if key in self._graphs:
+            return True
+        # Without our CUDA kernels NMS waits for the host, which a graph cannot do.
+        if current_backend() == "reference" or _native.problem("cuda", self._device.index):
+            return False
+        if key not in self._recent:
+            self._recent.append(key)
+            return False
+        if len(self._graphs) >= MAX_GRAPHS:
+            self._calls_without_room += 1
+            if self._calls_without_room < CALLS_BEFORE_RECAPTURE:
+                return False
+            self._calls_without_room = 0
+            self._graphs.clear()
+        return True
+
+    def _replay(
+        self, key: Hashable, detect: Callable[[Tensor], Selection], images: Tensor
+    ) -> Selection:
+        if key not in self._graphs:
+            self._capture(key, detect, images)
+        source, _ = self._graphs.result(key)
+        source.copy_(images)
+        return self._graphs.replay(key)[1]
+
+    def _capture(
+        self, key: Hashable, detect: Callable[[Tensor], Selection], images: Tensor
+    ) -> None:
+        """Capture a graph, and check it on ``images``. The graph holds its own input tensor."""
+        source = images.clone()
+        with self._graphs.on_stream():
+            expected = detect(source)
+        self._graphs.capture(key, lambda: (source, detect(source)))
+        _, replayed = self._graphs.replay(key)
+        if fault := tuning.difference(replayed, expected, _REPLAY_TOLERANCE):
+            self._graphs.clear()
+            raise CaptureError(f"a replay {fault}")
+
+
+def _exactly(detect: Detect, limits: Limits, images: Tensor) -> Selection:
+    """``detect`` in the engine's own precision, whatever the caller has set."""
+    with exact_float32(), torch.autocast(images.device.type, enabled=False):
+        return detect(images, limits)

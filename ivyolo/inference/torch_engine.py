@@ -1,63 +1,109 @@
-"""The network in PyTorch."""
+"""The network in PyTorch: for GPUs, and for CPUs that have no tuned kernel."""
 
 import copy
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from ivyolo.allocator import expect_large_blocks
 from ivyolo.inference.engine import Engine, Limits, Output, Selection
-from ivyolo.inference.graphs import GraphCache
+from ivyolo.inference.graphs import GraphRunner
+from ivyolo.inference.heads import HeadEnds, are_standard
 from ivyolo.model import IVYOLO
-from ivyolo.model.head import by_anchor, decode
-from ivyolo.ops import _native
+from ivyolo.model.head import decode
+from ivyolo.model.mobilenet import ConvNorm
 from ivyolo.ops.anchors import anchor_points
+from ivyolo.ops.folded_conv import has_conv_kernel
 from ivyolo.ops.folding import fold_in_place
 
 
-def _class_logits(head: Any, x: Tensor) -> Tensor:
-    features = head.class_features(x).permute(0, 2, 3, 1).flatten(1, 2).float()
-    return functional.linear(features, head.classes.weight.flatten(1), head.classes.bias)
-
-
 class TorchEngine(Engine):
+    """Runs a folded copy of ``model``. Layers that are not ivyolo's run under autocast."""
+
     def __init__(
         self, model: IVYOLO, image_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.names, self.rotated = model.config.names, model.config.rotated
-        self.image_size, self.device, self.dtype = image_size, device, dtype
+        self.names = model.config.names
+        self.rotated = model.config.rotated
+        self.image_size = image_size
+        self.device = device
+        self.dtype = dtype
         if device.type == "cpu":
             expect_large_blocks()
-        self._model = fold_in_place(copy.deepcopy(model).to(device, torch.float32), dtype)
+
+        self._model = _folded(model, device, dtype)
         self._heads: list[Any] = list(self._model.heads)
-        # The box branches' last convolutions, side by side, to run on the candidates alone.
-        self._box_weight = torch.cat([head.box.weight.flatten(1) for head in self._heads])
-        self._box_bias = torch.cat([head.box.bias for head in self._heads])
         strides = model.config.strides
-        # Never dropped, since graphs read them. The long side is fixed, so the sizes are few.
+        self._head_ends = HeadEnds(self._heads, strides) if are_standard(self._heads) else None
+        self._needs_autocast = dtype != torch.float32 and self._has_foreign_layers()
+        # Never evicted, since graphs read them. The long side is fixed, so the sizes are few.
         self._anchors = functools.cache(lambda size: anchor_points(size, strides, device))
-        capturable = device.type == "cuda" and not _native.problem("cuda", device.index)
-        self._graphs = GraphCache(self.detect, device) if capturable else None
+        self._runner = None
+        if device.type == "cuda":
+            weights = sum(parameter.numel() for parameter in model.parameters())
+            self._runner = GraphRunner(device, f"{weights} weights, size {image_size}, {dtype}")
 
     def __call__(self, packed: Tensor, limits: Limits) -> Selection:
-        return self._graphs(packed, limits) if self._graphs else super().__call__(packed, limits)
+        if self._runner is None:
+            return super().__call__(packed, limits)
+        return self._runner.start(self.detect, packed, limits)()
+
+    def map(self, batches: Iterable[Tensor], limits: Limits) -> Iterator[Selection]:
+        """On a GPU, each batch is read and uploaded while the one before it runs."""
+        if self._runner is None:
+            yield from super().map(batches, limits)
+            return
+        wait_for_previous = None
+        for packed in batches:
+            wait = self._runner.start(self.detect, packed, limits)
+            if wait_for_previous:
+                yield wait_for_previous()
+            wait_for_previous = wait
+        if wait_for_previous:
+            yield wait_for_previous()
 
     def network(self, images: Tensor) -> Output:
-        maps = self._model.features(images[:, :3], images[:, 3:])
-        levels = list(zip(self._heads, maps, strict=True))
-        # The logits are float32: in 16 bits scores would tie and sides would be coarse.
-        logits = torch.cat([_class_logits(head, x) for head, x in levels], dim=1)
-        features = by_anchor([head.box_features(x) for head, x in levels])
-        anchors = self._anchors(images.shape[2:])
-        return Output(logits.sigmoid_(), functools.partial(self._decode, features, anchors))
+        visible, infrared = images[:, :3], images[:, 3:]
+        if self._head_ends is None:
+            with self._autocast():
+                predictions = self._model(visible, infrared)
 
-    def _decode(self, features: Tensor, anchors: Tensor, chosen: Tensor) -> Tensor:
-        anchors = anchors[chosen]
-        features = features.take_along_dim(chosen[..., None], dim=1).float()
-        logits = functional.linear(features, self._box_weight, self._box_bias)
-        level = (anchors[..., 2] / self._model.config.strides[0]).log2().round().long()
-        by_level = logits.unflatten(-1, (len(self._heads), -1))
-        return decode(by_level.take_along_dim(level[..., None, None], dim=2)[:, :, 0], anchors)
+            def boxes_at(chosen: Tensor) -> Tensor:
+                logits = predictions.box_logits.take_along_dim(chosen[..., None], dim=1)
+                return decode(logits, predictions.anchors[chosen])
+
+            return Output(predictions.class_logits.float().sigmoid(), boxes_at)
+
+        with self._autocast():
+            levels = list(zip(self._heads, self._model.features(visible, infrared), strict=True))
+            class_features = [head.class_features(x) for head, x in levels]
+            box_features = [head.box_features(x) for head, x in levels]
+        return self._head_ends(class_features, box_features, self._anchors(images.shape[2:]))
+
+    def _autocast(self) -> torch.autocast:
+        # Autocast's cache of weights would not outlive a graph's capture.
+        dtype = self.dtype if self._needs_autocast else None
+        return torch.autocast(self.device.type, dtype, self._needs_autocast, cache_enabled=False)
+
+    def _has_foreign_layers(self) -> bool:
+        """Whether a layer will run whose dtype folding has not set."""
+        ends = [] if self._head_ends is None else self._heads
+        run_in_float32 = {conv for head in ends for conv in (head.classes, head.box)}
+        return not all(
+            type(layer).__module__.startswith("ivyolo.")
+            or type(layer) in (nn.Sequential, nn.ModuleList, nn.Identity)
+            or layer in run_in_float32
+            for layer in self._model.modules()
+        )
+
+
+def _folded(model: IVYOLO, device: torch.device, dtype: torch.dtype) -> IVYOLO:
+    model = copy.deepcopy(model).to(device, torch.float32)
+    model = fold_in_place(model, dtype, blends=has_conv_kernel(device, dtype))
+    for layer in model.modules():
+        if isinstance(layer, ConvNorm):
+            layer.to(dtype)  # once, where autocast would cast the weights on each call
+    return model

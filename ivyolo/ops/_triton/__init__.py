@@ -6,7 +6,6 @@ not recompile. No kernel uses atomics: sums have a fixed order, and repeat from 
 
 from ivyolo.ops._triton.attention import shuffle_attention, shuffle_attention_backward
 from ivyolo.ops._triton.common import probe
-from ivyolo.ops._triton.conv import conv_silu
 from ivyolo.ops._triton.fusion import (
     cross_fusion,
     cross_fusion_backward,
@@ -19,7 +18,6 @@ from ivyolo.ops._triton.pool import pyramid_max_pool, pyramid_max_pool_backward
 __all__ = [
     "batch_norm_silu",
     "batch_norm_silu_backward",
-    "conv_silu",
     "cross_fusion",
     "cross_fusion_backward",
     "probe",

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ivyolo.cli.detection_options import ClassAgnostic, Classes, Tile, TileSize, class_names
 from ivyolo.cli.image_options import BlackHot, Homography, Palette, ThermalRange, thermal_options
-from ivyolo.cli.options import Device, ImageSize, Iou, Json, Precision, given
+from ivyolo.cli.options import Device, ImageSize, Iou, Json, InferencePrecision, given
 
 
 def evaluate(
@@ -53,7 +53,7 @@ def evaluate(
     black_hot: BlackHot = None,
     palette: Palette = None,
     device: Device = "auto",
-    precision: Precision = "auto",
+    precision: InferencePrecision = "auto",
 ) -> None:
     """Score weights, or any detector's result file."""
     from ivyolo.evaluation import evaluator

@@ -16,7 +16,7 @@ from ivyolo.cli.detection_options import (
     confidences,
 )
 from ivyolo.cli.image_options import BlackHot, Homography, Palette, ThermalRange, thermal_options
-from ivyolo.cli.options import Device, ImageSize, Iou, Precision, given
+from ivyolo.cli.options import Device, ImageSize, Iou, InferencePrecision, given
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def predict(
     black_hot: BlackHot = None,
     palette: Palette = None,
     device: Device = "auto",
-    precision: Precision = "auto",
+    precision: InferencePrecision = "auto",
 ) -> None:
     """Detect in images, folders, videos or live cameras. Writes a JSON line for each frame."""
     from ivyolo.imaging.losses import Losses

@@ -80,8 +80,11 @@ def evaluate(
         raise InputError("give a data set, and either weights or detections")
     if condition not in CONDITIONS:
         raise InputError(f"condition must be one of {', '.join(CONDITIONS)}, not {condition!r}")
-    if weights is None and (condition != "pair" or class_agnostic or tile or thermal):
-        raise InputError("condition, class_agnostic, tile and thermal levels are for weights")
+    if weights is None and (settings != DetectionSettings() or thermal):
+        raise InputError(
+            "condition, iou, class_agnostic, tile and thermal levels say how weights are run, and"
+            " do nothing to a result file"
+        )
     if pixels is not None and (weights is not None or pixels not in PIXELS):
         raise InputError(f"pixels is for a result file, and one of {', '.join(PIXELS)}")
     if not set(save) <= set(FORMATS) or (save and out is None):
@@ -267,6 +270,8 @@ def _doubts(tables: Tables, scores: Scores, limit: int | None) -> list[str]:
             f"An image has {most} objects of one class, but only {limit} detections of a class are"
             " scored in it; raise --max-detections"
         )
+    if not scores.classes:
+        notes.append(f"No object counts under the {scores.protocol} protocol")
     recalls = [figures["recall"] for figures in scores.classes.values()]
     if len(tables.predictions) and recalls and not any(recalls):
         notes.append("No detection matches a label. Are both for the same images, and in pixels?")

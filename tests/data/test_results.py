@@ -122,6 +122,22 @@ def test_unknown_classes_and_images_are_counted(yolo, caplog):
     assert images in caplog.text
 
 
+def test_an_empty_file_is_not_just_a_zero(yolo):
+    missing, empty = scored(write(yolo, {"Task1_car.txt": ""}), "Task1_car.txt").notes
+    assert "has no file for person" in missing
+    assert empty.endswith("holds no detections")
+
+
+def test_two_images_for_one_frame_are_named(yolo):
+    write(yolo, {"r.json": [entry("day/00001", 0, PERSON), entry("night/00001", 0, CAR)]})
+    assert "both day/00001 and night/00001" in scored(yolo, "r.json").notes[0]
+
+
+def test_the_iou_of_nms_is_not_taken_for_that_of_matching(yolo):
+    with pytest.raises(InputError, match="do nothing to a result file"):
+        scored(yolo, "r.json", iou=0.75)
+
+
 def test_results_in_fractions_are_not_just_a_zero(yolo):
     write(yolo, {"r.json": [entry(1, 0, [0.6, 0.5, 0.2, 0.375])]})
     assert "No detection matches a label" in scored(yolo, "r.json").notes[-1]

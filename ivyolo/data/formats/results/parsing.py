@@ -1,6 +1,7 @@
 """Result files as they are written, before their images and classes are looked up."""
 
 import json
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -76,17 +77,17 @@ class ResultFile:
         image: int,
         class_code: int,
         score: float,
-        shape: Sequence[float],
-        infrared_box: Sequence[float] | None = None,
+        shape: list[float],
+        infrared_box: list[float] | None = None,
     ) -> None:
         """Add one detection."""
         if infrared_box is not None:
             self.infrared_rows.append(len(self.scores))
-            self.infrared_boxes.extend(infrared_box)
+            self.infrared_boxes.fromlist(infrared_box)
         self.images.rows.append(image)
         self.classes.rows.append(class_code)
         self.scores.append(score)
-        self.shapes.extend(shape)
+        self.shapes.fromlist(shape)
 
     def shape_array(self, infrared: bool) -> np.ndarray:
         """Boxes ``[N, 5]`` or corners ``[N, 4, 2]``, with the ``infrared`` ones where given."""
@@ -117,15 +118,26 @@ def parse(path: Path) -> ResultFile:
     return parsers.get(path.suffix.lower(), _parse_kaist)(path)
 
 
-def _box(values: Any, length: int, key: str, path: Path, place: int, unit: str) -> Sequence[float]:
-    """From x, y, w, h, or from a box of five numbers."""
+def _box(values: Any, length: int, key: str, path: Path, place: int, unit: str) -> list[float]:
+    """``length`` finite numbers, of which the third and fourth are a width and a height."""
     if not isinstance(values, list) or len(values) != length:
         raise InputError(f"{path}, {unit} {place}: {key} must be {length} numbers")
     box = numbers(values, path, place, unit)
-    x, y, width, height = box[:4]
-    if width < 0 or height < 0:
+    if box[2] < 0 or box[3] < 0:
         raise InputError(f"{path}, {unit} {place}: {key} has a negative width or height")
-    return box if length == 5 else (x + width / 2, y + height / 2, width, height, 0)
+    return box
+
+
+def _upright_box(values: Any, key: str, path: Path, place: int, unit: str) -> list[float]:
+    """From x, y, w, h. It runs for millions of rows, so the usual case is tested first."""
+    try:
+        x, y, width, height = values
+        is_sound = width >= 0 and height >= 0 and math.isfinite(x + y + width + height)
+    except (TypeError, ValueError):
+        is_sound = False
+    if not is_sound:
+        x, y, width, height = _box(values, 4, key, path, place, unit)
+    return [x + width / 2, y + height / 2, width, height, 0.0]
 
 
 def _parse_coco(path: Path) -> ResultFile:
@@ -139,15 +151,17 @@ def _parse_coco(path: Path) -> ResultFile:
         place = len(file.scores) + 1
         name = entry.get("category_name")
         number = entry["category_id"] if name is None else None
+        score, infrared_box = entry["score"], entry.get("infrared_box")
+        if type(score) is not float or not math.isfinite(score):
+            (score,) = numbers([score], path, place, unit)
         if entry.get("rbox") is None:
-            box = _box(entry["bbox"], 4, "bbox", path, place, unit)
+            box = _upright_box(entry["bbox"], "bbox", path, place, unit)
         else:
             box = _box(entry["rbox"], 5, "rbox", path, place, unit)
-        infrared_box = entry.get("infrared_box")
         file.add(
             file.images.code_of(entry.get("file_name"), entry["image_id"], path, unit, place),
             file.classes.code_of(name, number, path, unit, place),
-            numbers([entry["score"]], path, place, unit)[0],
+            score,
             box,
             infrared_box and _box(infrared_box, 5, "infrared_box", path, place, unit),
         )
@@ -163,7 +177,7 @@ def _parse_coco(path: Path) -> ResultFile:
             _add_names(file.classes, content.get("categories", ()), "name")
     except KeyError as error:
         raise InputError(f"{path}, detection {len(file.scores) + 1}: lacks {error}") from None
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, OverflowError):
         raise InputError(
             f"{path}: not a COCO result file, which is a list of detections with an image_id each"
         ) from None
@@ -181,7 +195,7 @@ def _add_names(references: References, entries: Sequence[dict[str, Any]], key: s
 
 def _parse_json_lines(path: Path) -> ResultFile:
     file = ResultFile(path, "jsonl")
-    for line, text in enumerate(read_text(path, _LIMIT).split("\n"), 1):
+    for line, text in enumerate(read_text(path, _LIMIT).splitlines(), 1):
         if not text.strip():
             continue
         try:
@@ -194,7 +208,7 @@ def _parse_json_lines(path: Path) -> ResultFile:
                     infrared_box = _box(
                         entry["infrared_box"], 5, "infrared_box", path, line, "line"
                     )
-                class_code = file.classes.code_of(entry["name"], None, path, "line", line)
+                class_code = file.classes.code_of(str(entry["name"]), None, path, "line", line)
                 (score,) = numbers([entry["score"]], path, line)
                 file.add(image, class_code, score, box, infrared_box)
         except (json.JSONDecodeError, KeyError, TypeError):
@@ -213,7 +227,7 @@ def _parse_kaist(path: Path) -> ResultFile:
             )
         number, *extent, score = numbers(fields, path, line)
         image = file.images.code_of(None, number, path, "line", line)
-        file.add(image, class_code, score, _box(extent, 4, "the box", path, line, "line"))
+        file.add(image, class_code, score, _upright_box(extent, "the box", path, line, "line"))
     return file
 
 

@@ -69,6 +69,13 @@ def read_results(
         *_unknown_images(file, reading.images, len(dataset)),
         *_unknown_classes(file, reading.classes, dataset.names),
     ]
+    notes += _merged_images(file, reading.images, dataset)
+    missing = np.setdiff1d(ground_truth.labels, reading.classes.positions)
+    if file.format == "dota" and len(missing):
+        names = some_of([dataset.names[label] for label in missing])
+        notes.append(f"{path}: has no file for {names}, so those objects are missed")
+    if not file.scores:
+        notes.append(f"{path}: holds no detections")
     if len(images) > 1:
         notes.append(f"{path}: image_id was read as {reading.images.meaning}")
     if len(classes) > 1:
@@ -185,6 +192,17 @@ def _unknown_images(file: ResultFile, numbering: Numbering, frames: int) -> list
         f"{file.path}: {count} detections were left out, as this split lacks their"
         f" {len(unknown)} images ({some_of(list(unknown.values()))})"
     ]
+
+
+def _merged_images(file: ResultFile, numbering: Numbering, dataset: PairedDataset) -> list[str]:
+    """Two images that stand for one frame, such as day/1 and night/1, add false positives."""
+    first_names: dict[int, str] = {}
+    for reference, frame in zip(file.images.distinct(), numbering.positions.tolist(), strict=True):
+        first = first_names.setdefault(frame, str(reference))
+        if frame != UNKNOWN and first != str(reference):
+            name = dataset.frames[frame].name
+            return [f"{file.path}: both {first} and {reference} were taken for the frame {name}"]
+    return []
 
 
 def _unknown_classes(file: ResultFile, numbering: Numbering, names: Sequence[str]) -> list[str]:

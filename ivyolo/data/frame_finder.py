@@ -23,7 +23,10 @@ class FrameFinder:
     """Looks frames up in ``pairs``, which lie below ``root``, and answers with their positions."""
 
     def __init__(
-        self, pairs: Sequence[ImagePair], root: Path | None, markers: Sequence[Marker] = NO_MARKERS
+        self,
+        pairs: Sequence[ImagePair],
+        root: Path | None = None,
+        markers: Sequence[Marker] = NO_MARKERS,
     ) -> None:
         self._pairs, self._root = pairs, f"{root}/"
         self._by_key = {key_of(pair.name): position for position, pair in enumerate(pairs)}

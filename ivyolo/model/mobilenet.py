@@ -5,6 +5,7 @@ It is defined here, and not left to timm, so that its checkpoints open where tim
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 ARCHITECTURE = "mobilenetv4_conv_small"
@@ -61,7 +62,21 @@ class InvertedBottleneck(nn.Module):
         self.residual = stride == 1
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.layers(x) if self.residual else self.layers(x)
+        trains_in_16_bits_on_cpu = self.training and x.is_cpu and torch.is_autocast_enabled("cpu")
+        out = x
+        for layer in self.layers:
+            if trains_in_16_bits_on_cpu and _has_slow_gradient(layer.get_submodule("conv")):
+                with torch.autocast("cpu", enabled=False):
+                    out = layer(out.float()).to(out.dtype)
+            else:
+                out = layer(out)
+        return x + out if self.residual else out
+
+
+def _has_slow_gradient(conv: nn.Module) -> bool:
+    """oneDNN's bfloat16 gradients of these depthwise convolutions are far slower than float32's."""
+    is_depthwise = isinstance(conv, nn.Conv2d) and conv.groups > 1
+    return is_depthwise and (conv.stride != (1, 1) or conv.kernel_size != (3, 3))
 
 
 _P4_BLOCKS = [BlockSpec(192, 5, 5), *[BlockSpec(192, 0, 3)] * 4, BlockSpec(384, 3, 0)]

@@ -48,8 +48,6 @@ def first_model(
     else:
         base = ModelConfig(dataset.names) if start is None else start.config
         settings["bins"] = max(base.bins, bins_for(longest_box))
-        if getattr(dataset, "cameras", "both") != "both":
-            settings.setdefault("cameras", dataset.cameras)
     wanted = replace(base, names=dataset.names, rotated=dataset.rotated, **settings)
 
     with torch.random.fork_rng(devices=[]):

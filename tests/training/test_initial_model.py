@@ -13,13 +13,13 @@ from ivyolo.training.config import Recipe
 from ivyolo.training.initial_model import first_model
 from ivyolo.training.loss import detection_loss
 
-DATASET = SimpleNamespace(names=["car", "bus"], rotated=False, cameras="both")
+DATASET = SimpleNamespace(names=["car", "bus"], rotated=False)
 
 
-def start_from(source, folder, dataset=DATASET, longest_box=0, model=None, **settings):
+def start_from(source, folder, longest_box=0, model=None, **settings):
     Checkpoint(source).save(folder / "start.safetensors")
     config = TrainConfig("data", "out", weights=folder / "start.safetensors", **settings)
-    return first_model(config, dataset, longest_box=longest_box, model=model).eval()
+    return first_model(config, DATASET, longest_box=longest_box, model=model).eval()
 
 
 def assert_same_weights(first, second):
@@ -42,10 +42,9 @@ def test_one_cameras_weights_start_a_pair(camera, other, backbone, tmp_path):
     )
 
 
-def test_a_pairs_branch_starts_a_network_for_one_camera_data(tmp_path):
+def test_a_pairs_branch_starts_a_one_camera_network(tmp_path):
     source = IVYOLO(ModelConfig(DATASET.names))
-    infrared_data = SimpleNamespace(**vars(DATASET) | {"cameras": "infrared"})
-    single = start_from(source, tmp_path, infrared_data)
+    single = start_from(source, tmp_path, cameras="infrared")
     assert_same_weights(single.backbone.branch, source.backbone.infrared)
 
 

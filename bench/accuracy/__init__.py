@@ -1,0 +1,1 @@
+"""The training runs behind the accuracy tables of docs/models.md."""

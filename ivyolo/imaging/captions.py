@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ivyolo.imaging.files import Size
 from ivyolo.imaging.lettering import text_mask
 
 Colour = tuple[int, ...]
@@ -27,11 +28,11 @@ def paste(picture: np.ndarray, patch: np.ndarray, left: int, top: int) -> None:
 
 
 class CaptionPlacer:
-    """Pastes captions into the free parts of a picture."""
+    """Finds places for captions in the free parts of a picture of this size."""
 
-    def __init__(self, picture: np.ndarray) -> None:
-        self._picture = picture
-        self._height, self._width = picture.shape[:2]
+    def __init__(self, size: Size) -> None:
+        self._width, self._height = size
+        self._placed: list[tuple[np.ndarray, int, int]] = []
         self._taken = np.zeros((self._height // _CELL + 1, self._width // _CELL + 1), bool)
 
     def reserve(self, rectangle: Rectangle) -> None:
@@ -54,6 +55,11 @@ class CaptionPlacer:
         rows = 0, self._height - caption.shape[0]
         return self._place(caption, [(x, y) for y in rows for x in range(0, self._width, 16)])
 
+    def paint(self, picture: np.ndarray) -> None:
+        """Paste in every caption that has a place."""
+        for caption, left, top in self._placed:
+            paste(picture, caption, left, top)
+
     def _place(self, caption: np.ndarray, corners: Sequence[tuple[int, int]]) -> bool:
         height, width = caption.shape[:2]
         for left, top in corners:
@@ -62,7 +68,7 @@ class CaptionPlacer:
             cells = self._cells((left, top, left + width, top + height))
             if not cells.any():
                 cells[:] = True
-                paste(self._picture, caption, left, top)
+                self._placed.append((caption, left, top))
                 return True
         return False
 

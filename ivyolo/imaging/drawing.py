@@ -18,6 +18,7 @@ _WHITE = (255, 255, 255)
 _YELLOW = (255, 210, 60)
 _TEXT_HEIGHT = 13  # in a picture of up to _USUAL_SIDE pixels; it grows with larger ones
 _USUAL_SIDE = 640
+_LARGEST_PROTECTED_SIDE = 64  # a caption may lie on a box whose sides are both longer
 _LONGEST_NAME = 40
 _WIDEST_VIDEO_PANEL = 1920
 
@@ -46,7 +47,7 @@ def draw(image: np.ndarray, overlay: Overlay, *, truth: Overlay | None = None) -
     name, a key at the picture's edge gives the class of each colour.
     """
     picture = np.empty((*image.shape[:2], 3), np.uint8)
-    _draw_panel(picture, image, overlay, truth)
+    _Markup(size_of(image), size_of(image), overlay, truth).paint(picture, image)
     return picture
 
 
@@ -77,13 +78,17 @@ def side_by_side(
         widths, height = [panel[0]] * 2, panel[1]
 
     picture = np.zeros((height, sum(widths), 3), np.uint8)
+    markup = None  # the visible panel's serves the infrared one too, if nothing differs
     cells = np.split(picture, np.cumsum(widths)[:-1], axis=1)
     for cell, (camera, image, boxes, labels) in zip(cells, views, strict=True):
         if image is None:
             _mark(cell, f"no {camera} image")
             continue
-        columns, rows = size_of(cell) if panel is None else _largest_in(size_of(image), panel)
-        _draw_panel(cell[:rows, :columns], image, boxes, labels)
+        size = size_of(cell) if panel is None else _largest_in(size_of(image), panel)
+        same_sizes = markup and (markup.size, markup.image_size) == (size, size_of(image))
+        if not (markup and same_sizes and boxes is overlay and labels is truth):
+            markup = _Markup(size, size_of(image), boxes, labels)
+        markup.paint(cell, image)
         if camera == dropped:
             _mark(cell, f"{camera} camera dropped")
     return picture
@@ -92,7 +97,7 @@ def side_by_side(
 def edges_on(visible: np.ndarray, infrared: np.ndarray) -> np.ndarray:
     """A registered pair side by side, with the infrared image's edges drawn on the visible one."""
     thermal = cv2.normalize(infrared, np.empty_like(infrared), 0, 255, cv2.NORM_MINMAX)
-    smooth = cv2.GaussianBlur(thermal, (0, 0), _zoom(thermal))
+    smooth = cv2.GaussianBlur(thermal, (0, 0), _zoom(size_of(thermal)))
     strong = float(np.percentile(np.hypot(*cv2.spatialGradient(smooth)), 93))
     brightened = np.sqrt(visible * np.float32(255)).astype(np.uint8)  # for night frames
     brightened[cv2.Canny(smooth, strong / 2, strong, L2gradient=True) > 0] = _colour(0)
@@ -142,12 +147,12 @@ def _resized(image: np.ndarray, size: Size) -> np.ndarray:
     )
 
 
-def _zoom(picture: np.ndarray) -> float:
-    return max(1.0, max(picture.shape[:2]) / _USUAL_SIDE)
+def _zoom(size: Size) -> float:
+    return max(1.0, max(size) / _USUAL_SIDE)
 
 
 def _mark(panel: np.ndarray, text: str) -> None:
-    paste(panel, tag(text, round(_TEXT_HEIGHT * _zoom(panel)), _YELLOW), 0, 0)
+    paste(panel, tag(text, round(_TEXT_HEIGHT * _zoom(size_of(panel))), _YELLOW), 0, 0)
 
 
 @functools.cache
@@ -158,53 +163,55 @@ def _colour(label: int) -> Colour:
     return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, 0.7, 1))
 
 
-def _draw_panel(
-    panel: np.ndarray, image: np.ndarray, overlay: Overlay, truth: Overlay | None
-) -> None:
-    """Fill ``panel`` with the image. It is resized first, so that lines and text stay sharp."""
-    scaled = _resized(image, size_of(panel))
-    if scaled.ndim == 2:
-        cv2.cvtColor(scaled, cv2.COLOR_GRAY2RGB, dst=panel)
-    else:
-        panel[:] = scaled
-    scale = np.divide(size_of(panel), size_of(image))
-    placer = CaptionPlacer(panel)
-    if truth is not None:
-        colours = [_GREY if label < 0 else _WHITE for label in truth.labels.tolist()]
-        _draw_outlines(panel, truth.boxes, scale, colours, placer)
-        placer.at_an_edge(tag("labels", round(_TEXT_HEIGHT * _zoom(panel)), _WHITE))
-    colours = [_colour(label) for label in overlay.labels.tolist()]
-    bounds = _draw_outlines(panel, overlay.boxes, scale, colours, placer)
-    _draw_captions(overlay, bounds, _zoom(panel), placer)
+class _Markup:
+    """Outlines and captions, laid out for an image of ``image_size`` shown at ``size``."""
 
-
-def _draw_outlines(
-    panel: np.ndarray,
-    boxes: torch.Tensor,
-    scale: np.ndarray,
-    colours: Sequence[Colour],
-    placer: CaptionPlacer,
-) -> np.ndarray:
-    """Outline the boxes, reserve the small ones, and return all their upright bounds ``[N, 4]``."""
-    corners = to_corners(boxes.detach().cpu().float()).numpy() * scale
-    corners = np.nan_to_num(corners).clip(-1e5, 1e5)
-    bounds = np.concatenate([np.floor(corners.min(1)) - 1, np.ceil(corners.max(1)) + 1], axis=1)
-    bounds = bounds.astype(np.int32)
-    short_sides = (bounds[:, 2:] - bounds[:, :2]).min(1)
-    zoom = _zoom(panel)
-    thicknesses = (short_sides // 16).clip(1, round(zoom)).tolist()
-    # OpenCV counts from the first pixel's centre, here in sixteenths of a pixel.
-    outlines = np.rint((corners - 0.5) * 16).astype(np.int32)
-    for index in reversed(range(len(outlines))):  # the best is drawn last, on top
-        cv2.polylines(
-            panel, [outlines[index]], True, colours[index], thicknesses[index], cv2.LINE_AA, shift=4
+    def __init__(
+        self, size: Size, image_size: Size, overlay: Overlay, truth: Overlay | None
+    ) -> None:
+        self.size, self.image_size = size, image_size
+        self._outlines: list[tuple[np.ndarray, Colour, int]] = []  # the last is drawn on top
+        self._placer = CaptionPlacer(size)
+        if truth is not None:
+            self._add_outlines(
+                truth.boxes, [_GREY if label < 0 else _WHITE for label in truth.labels.tolist()]
+            )
+        bounds = self._add_outlines(
+            overlay.boxes, [_colour(label) for label in overlay.labels.tolist()]
         )
-    for rectangle in bounds[short_sides < 5 * _TEXT_HEIGHT * zoom].tolist():
-        placer.reserve(rectangle)
-    return bounds
+        if truth is not None:
+            self._placer.at_an_edge(tag("labels", round(_TEXT_HEIGHT * _zoom(size)), _WHITE))
+        _place_captions(overlay, bounds, _zoom(size), self._placer)
+
+    def paint(self, cell: np.ndarray, image: np.ndarray) -> None:
+        """Draw at the top left of ``cell``. The image is resized first, to keep text sharp."""
+        panel, scaled = cell[: self.size[1], : self.size[0]], _resized(image, self.size)
+        if scaled.ndim == 2:
+            cv2.cvtColor(scaled, cv2.COLOR_GRAY2RGB, dst=panel)
+        else:
+            panel[:] = scaled
+        for outline, colour, thickness in self._outlines:
+            cv2.polylines(panel, [outline], True, colour, thickness, cv2.LINE_AA, shift=4)
+        self._placer.paint(panel)
+
+    def _add_outlines(self, boxes: torch.Tensor, colours: Sequence[Colour]) -> np.ndarray:
+        """Keep captions off the small boxes, and return all their upright bounds ``[N, 4]``."""
+        corners = to_corners(boxes.detach().cpu().float()).nan_to_num().clamp(-1e5, 1e5).numpy()
+        corners = corners * np.divide(self.size, self.image_size)
+        low, high = np.floor(corners.min(1)) - 1, np.ceil(corners.max(1)) + 1
+        bounds = np.concatenate([low, high], axis=1).astype(np.int32)
+        short_sides, zoom = (high - low).min(1), _zoom(self.size)
+        for rectangle in bounds[short_sides < _LARGEST_PROTECTED_SIDE * zoom].tolist():
+            self._placer.reserve(rectangle)
+
+        thicknesses = (short_sides // 16).clip(1, round(zoom)).astype(int).tolist()
+        # OpenCV counts from the first pixel's centre, here in sixteenths of a pixel.
+        outlines = np.rint((corners - 0.5) * 16).astype(np.int32)
+        self._outlines += reversed(list(zip(outlines, colours, thicknesses, strict=True)))
+        return bounds
 
 
-def _draw_captions(
+def _place_captions(
     overlay: Overlay, bounds: np.ndarray, zoom: float, placer: CaptionPlacer
 ) -> None:
     count, full_height = len(bounds), round(_TEXT_HEIGHT * zoom)

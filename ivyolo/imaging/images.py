@@ -1,7 +1,5 @@
 """Images in any form, as 8-bit RGB (visible) or 8-bit grey (infrared)."""
 
-import functools
-import logging
 import os
 from pathlib import Path
 
@@ -14,9 +12,8 @@ from ivyolo._support.files import AnyPath, write_bytes
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging import palettes, thermal
 from ivyolo.imaging.files import MOST_PIXELS, TOO_LARGE, Size, encode_image, read_image
+from ivyolo.imaging.losses import warn_once
 from ivyolo.model.input_settings import ThermalLevels
-
-log = logging.getLogger(__name__)
 
 ImageLike = AnyPath | bytes | Image.Image | np.ndarray | Tensor
 
@@ -144,13 +141,10 @@ def _to_8_bits(array: np.ndarray, subject: str) -> np.ndarray:
             " Give the image itself: 0 to 255, 0 to 1, or up to 16 bits"
         )
     if 255 < white < 65535:
-        _note_depth(white.bit_length())
+        warn_once(
+            f"Images whose values fit in {white.bit_length()} bits are scaled from that depth"
+        )
     return np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
-
-
-@functools.cache  # so that it is said once
-def _note_depth(bits: int) -> None:
-    log.warning("Images whose values fit in %d bits are scaled from that depth", bits)
 
 
 def _infrared_channels(array: np.ndarray) -> np.ndarray:

@@ -1,11 +1,18 @@
-"""A count of the input that could not be used."""
+"""Reporting input that was lost, or that was not read quite as it came."""
 
+import functools
 import logging
 import threading
 from collections import Counter
 
 log = logging.getLogger(__name__)
 _LOGGED_OF_A_KIND = 20
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what would otherwise be said of every frame."""
+    log.warning("%s", message)
 
 
 class Losses:

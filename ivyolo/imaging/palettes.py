@@ -1,20 +1,22 @@
 """From a false-colour infrared image back to its levels."""
 
 import functools
-import logging
 
 import cv2
 import numpy as np
 
 from ivyolo.errors import InputError
+from ivyolo.imaging.losses import warn_once
 from ivyolo.model.input_settings import PALETTES
 
-log = logging.getLogger(__name__)
-
-_FROM_MATPLOTLIB = ("rainbow", "nipy_spectral", "coolwarm")
+_FROM_MATPLOTLIB = ("rainbow", "coolwarm")
 _SAMPLES_A_SIDE = 20
 _GREY_CHROMA = 16  # the most by which a grey pixel's channels differ after lossy compression
-_PALETTE_DISTANCE = 12  # and the most by which a typical pixel lies off its palette, in RGB
+# Compression also moves colours off their palette: in RGB, on average, by a few units or by a
+# share of the spread of the image's colours.
+_LEAST_TOLERANCE = 4
+_RELATIVE_TOLERANCE = 0.17
+_LARGEST_IRON_STEP = 30
 
 
 def to_grey(image: np.ndarray, palette: str, subject: str) -> np.ndarray:
@@ -36,14 +38,19 @@ def _recognise(samples: np.ndarray, palette: str, subject: str) -> str:
         return "luma"
     if palette != "auto":
         return palette
-    if np.mean(chroma > _GREY_CHROMA) < 0.1 and np.median(samples.max(1)) > _GREY_CHROMA:
-        _note_coloured_marks()
-        return "luma"
-    distances = {name: _nearest(samples, name)[1] for name in PALETTES}
-    best = min(distances, key=lambda name: distances[name].mean())
-    if np.percentile(distances[best], 70) <= _PALETTE_DISTANCE:
+    distances = {name: _nearest(samples, name)[1].mean() for name in PALETTES}
+    best = min(distances, key=distances.__getitem__)
+    spread = float(np.linalg.norm(samples.std(axis=0)))
+    if distances[best] <= max(_LEAST_TOLERANCE, _RELATIVE_TOLERANCE * spread):
         return best
-    if _brightens_steadily(samples):
+    if np.mean(chroma > _GREY_CHROMA) < 0.1:
+        warn_once(
+            "Grey infrared images have coloured parts, which are read by their brightness. If the"
+            " colour marks what is hottest, record in plain white-hot"
+        )
+        return "luma"
+    if _is_like_iron(samples):
+        warn_once("Infrared images in an iron-like palette are read by their brightness")
         return "luma"
     raise InputError(
         f"{subject}: an infrared image in colours of no known palette. Check that the cameras are"
@@ -52,21 +59,15 @@ def _recognise(samples: np.ndarray, palette: str, subject: str) -> str:
     )
 
 
-@functools.cache  # so that it is said once
-def _note_coloured_marks() -> None:
-    log.warning(
-        "Grey infrared images have coloured parts, which are read by their brightness. If the"
-        " colour marks what is hottest, record in plain white-hot"
-    )
-
-
-def _brightens_steadily(samples: np.ndarray) -> bool:
-    """Whether each brightness has one colour, as in ironbow, lava and sepia palettes."""
+def _is_like_iron(samples: np.ndarray) -> bool:
+    """Each maker has its own ironbow. All brighten steadily, and none passes through green."""
+    if (samples[:, 1] > samples[:, 0].astype(int) + 2 * _GREY_CHROMA).any():
+        return False
     luma = cv2.cvtColor(samples[None], cv2.COLOR_RGB2GRAY)[0]
     ordered = samples[np.argsort(luma)].astype(np.float32)
     # In such a palette, pixels that are next to each other in brightness are alike in colour.
     steps = np.linalg.norm(np.diff(ordered, axis=0), axis=1)
-    return bool(steps.mean() <= _PALETTE_DISTANCE)
+    return bool(steps.sum() <= _LARGEST_IRON_STEP * len(steps))
 
 
 @functools.cache

@@ -25,7 +25,6 @@ PALETTES = (
     "hsv",
     "rainbow",
     "opencv_rainbow",
-    "nipy_spectral",
     "coolwarm",
 )
 

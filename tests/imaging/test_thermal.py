@@ -126,12 +126,21 @@ def through(*colours):
     return np.dstack(channels).astype(np.uint8)
 
 
-def test_an_unknown_palette_is_used_only_if_it_brightens_steadily():
+def test_an_unknown_palette_is_used_only_if_it_is_like_iron():
     iron = through((0, 0, 20), (120, 0, 155), (225, 60, 40), (255, 170, 0), (255, 255, 230))
     assert (np.diff(as_infrared(iron)[0].astype(int)) > 0).all()
     bands = through((0, 0, 0), (220, 0, 220), (0, 0, 160), (0, 230, 230), (0, 100, 0), (230, 0, 0))
-    with pytest.raises(InputError, match=r"no known palette.*luma"):
-        as_infrared(bands)
+    arctic = through((10, 10, 140), (50, 200, 250), (90, 100, 100), (200, 90, 10), (255, 240, 130))
+    for coloured in (bands, arctic):
+        with pytest.raises(InputError, match=r"no known palette.*luma"):
+            as_infrared(coloured)
+
+
+def test_a_palette_is_recognised_in_a_detailed_and_compressed_image():
+    noise = cv2.GaussianBlur(np.random.default_rng(0).normal(128, 170, (128, 160)), (0, 0), 1.2)
+    grey = noise.clip(0, 255).astype(np.uint8)
+    jpeg = cv2.imencode(".jpg", cv2.applyColorMap(grey, cv2.COLORMAP_JET))[1].tobytes()
+    assert np.abs(as_infrared(jpeg) - grey.astype(int)).mean() < 8
 
 
 def test_settings_survive_json_and_refuse_nonsense():

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ivyolo.cli.detection_options import ClassAgnostic, Classes, Tile, TileSize, class_names
 from ivyolo.cli.image_options import BlackHot, Homography, Palette, ThermalRange, thermal_options
-from ivyolo.cli.options import Device, ImageSize, Iou, Json, InferencePrecision, given
+from ivyolo.cli.options import Device, ImageSize, InferencePrecision, Iou, Json, given
 
 
 def evaluate(

@@ -16,7 +16,7 @@ from ivyolo.cli.detection_options import (
     confidences,
 )
 from ivyolo.cli.image_options import BlackHot, Homography, Palette, ThermalRange, thermal_options
-from ivyolo.cli.options import Device, ImageSize, Iou, InferencePrecision, given
+from ivyolo.cli.options import Device, ImageSize, InferencePrecision, Iou, given
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ import numpy as np
 from ivyolo._support.files import safe_file_name
 from ivyolo.data.dataset import Frame, PairedDataset, class_key
 from ivyolo.data.formats.results.parsing import Reference, ResultFile
-from ivyolo.data.pairing import FrameFinder, ImagePair
+from ivyolo.data.frame_finder import FrameFinder
+from ivyolo.data.pairing import ImagePair
 from ivyolo.data.tables import has_coco_ids, order_by_id
 from ivyolo.errors import InputError
 

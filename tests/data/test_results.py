@@ -110,7 +110,7 @@ def test_a_whole_coco_file_is_read_by_its_own_names(yolo):
 def test_unknown_classes_and_images_are_counted(yolo, caplog):
     results = {
         "r/Task1_car.txt": dota_row("00001", CAR) + dota_row("other", CAR) * 3,
-        "r/Task1_person.txt": dota_row(1, PERSON),
+        "r/Task1_person.txt": dota_row("00001", PERSON),
         "r/Task1_cow.txt": dota_row("00001", CAR) * 2,
     }
     scores = scored(write(yolo, results), "r")

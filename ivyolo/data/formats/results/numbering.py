@@ -10,7 +10,6 @@ from ivyolo._support.files import safe_file_name
 from ivyolo.data.dataset import Frame, PairedDataset, class_key
 from ivyolo.data.formats.results.parsing import Reference, ResultFile
 from ivyolo.data.frame_finder import FrameFinder
-from ivyolo.data.pairing import ImagePair
 from ivyolo.data.tables import has_coco_ids, order_by_id
 from ivyolo.errors import InputError
 
@@ -45,7 +44,7 @@ def _with_alternatives(first: Numbering, others: Sequence[Numbering]) -> list[Nu
 
 def _frame_finder(frames: Sequence[Frame]) -> Callable[[str], int]:
     exact = {frame.name: position for position, frame in enumerate(frames)}
-    finder = FrameFinder([ImagePair(f.name, f.visible, f.infrared) for f in frames])
+    finder = FrameFinder([frame.pair for frame in frames])
     # Ultralytics and spreadsheets drop a numeric name's leading zeros.
     by_value: dict[str, int] = {}
     for name, position in exact.items():

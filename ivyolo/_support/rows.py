@@ -12,8 +12,8 @@ _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")
 def rows_of(text: str) -> Iterator[tuple[int, list[str]]]:
     """Each line's number and fields, less blank lines and ``#`` comments.
 
-    Fields are parted by spaces, tabs, semicolons or commas. Where anything else parts them, a
-    comma inside a field is a decimal comma.
+    Fields are separated by spaces, tabs, semicolons or commas. Where the separator is not a comma,
+    a comma inside a field is a decimal comma.
     """
     plain = not any(mark in text for mark in ',;"')
     for number, line in enumerate(text.splitlines(), 1):
@@ -24,15 +24,16 @@ def rows_of(text: str) -> Iterator[tuple[int, list[str]]]:
 
 def _untidy_fields(line: str) -> list[str]:
     fields = [field.strip(",") for field in line.replace(";", " ").split()]
-    if len(fields) == 1:
-        fields = fields[0].split(",")
-    fields = [field.strip('"') for field in fields]
+    if len(fields) == 1 or any(field.count(",") > 1 for field in fields):
+        fields = line.replace(";", " ").split(",")
+    fields = [field.strip().strip('"') for field in fields]
     return [f.replace(",", ".") if f[-1].isdigit() else f for f in fields if f]
 
 
 def numbers(
     fields: Sequence[str | None], path: object, place: int, unit: str = "line"
 ) -> list[float]:
+    """The fields as finite numbers, or an error that names the file and the line in it."""
     try:
         values = list(map(float, fields))  # type: ignore[arg-type]
         if math.isfinite(sum(values)):
@@ -47,6 +48,7 @@ def numbers(
 
 
 def is_number(field: str | None) -> bool:
+    """Whether a field is a finite number."""
     try:
         return math.isfinite(float(field))  # type: ignore[arg-type]
     except (TypeError, ValueError):

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -50,7 +51,7 @@ def report(skipped: Sequence[Skipped]) -> None:
 
 def class_key(name: str) -> str:
     """Class names are equal whatever their letter case, and however their words are joined."""
-    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 class Margin(NamedTuple):
@@ -173,16 +174,13 @@ class PairedDataset:
             raise InputError(f"{self.frames[0].path}: neither its pair nor any other can be read")
         return samples
 
-    def select(self, subset: Subset) -> list[int]:
-        """The positions of the frames that glob patterns fit, or that text files list.
+    def subset(self, subset: Subset) -> "PairedDataset":
+        """The frames that glob patterns fit, or that text files list, as a data set.
 
         A pattern is tried on the frames' names, and failing that on their images' paths.
         """
-        return subsets.select([frame.pair for frame in self.frames], self.root, subset)
-
-    def subset(self, subset: Subset) -> "PairedDataset":
-        """The frames that ``select`` chooses, as a data set."""
-        frames = [self.frames[position] for position in self.select(subset)]
+        positions = subsets.select([frame.pair for frame in self.frames], self.root, subset)
+        frames = [self.frames[position] for position in positions]
         origin = f"{self.origin}, a subset of {len(frames)} of its {len(self)} frames"
         return replace(self, frames=frames, origin=origin)
 

@@ -81,7 +81,7 @@ class FrameFinder:
             if position is None and line.startswith("#"):
                 continue  # a comment
             if position is None:
-                position = self.find(line.split()[0])  # more columns may follow the name
+                position = self.find(_first_column(line))
             if position is None:
                 unknown.append(f"{path}, line {number}: {line}")
             else:
@@ -94,6 +94,12 @@ class FrameFinder:
         regex = f"{fnmatch.translate(pattern)}|{fnmatch.translate(f'{pattern}/*')}"
         matches = re.compile(regex, re.IGNORECASE).match
         return [position for position, pair in enumerate(self._pairs) if matches(pair.name)]
+
+
+def _first_column(line: str) -> str:
+    """Columns are separated by spaces only where nothing else separates them."""
+    columns = re.split(r"[\t,;]", line)
+    return (columns[0] if len(columns) > 1 else line.split(" ")[0]).strip('" ')
 
 
 def _split_of(path: str) -> str | None:

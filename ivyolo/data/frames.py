@@ -127,6 +127,12 @@ class FrameBuilder:
         labels = np.fromiter(chain.from_iterable(map(self.classes.positions, all_rows)), np.int64)
         limits = np.array([_limits(item) for item in sized])[frames]
 
+        in_pixels = ~np.array([rows.relative for rows in all_rows])[frames]
+        if in_pixels.any() and 0 < records["corners"][in_pixels].max() <= 1:
+            raise InputError(
+                f"{all_rows[frames[in_pixels][0]].path}: no box reaches past 1, so these seem to be"
+                " fractions of the image's size, but this format's coordinates are pixels"
+            )
         for rows in all_rows:
             self.skipped += [Skipped("label with no box", rows.where(p)) for p in rows.boxless]
         faults = {"label of an unused class": labels == DROPPED}

@@ -42,7 +42,7 @@ def open_dataset(
 
     ``homography`` maps visible pixels to infrared ones. ``cameras`` is ``both``, ``visible`` or
     ``infrared``, and by default what the data has. ``thermal`` says how infrared values become
-    levels. ``subset`` keeps the frames that ``PairedDataset.select`` chooses.
+    levels. ``subset`` keeps the frames that ``PairedDataset.subset`` does.
 
     The last two come from weights that are to be scored: the frames that they were ``trained_on``
     are never held out for validation, and their homography serves where no other is given.

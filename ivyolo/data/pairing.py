@@ -212,11 +212,3 @@ def resolve(reference: str, known: Mapping[str, object]) -> str | None:
     parts = without_suffix(reference).split("/")
     tails = ("/".join(parts[start:]) for start in range(len(parts)))
     return next((key for tail in tails if (key := key_of(tail)) in known), None)
-
-
-def __getattr__(name: str) -> object:
-    if name != "FrameFinder":
-        raise AttributeError(name)
-    from ivyolo.data.frame_finder import FrameFinder
-
-    return FrameFinder

@@ -42,6 +42,7 @@ _KEYS = {
 }
 # Other tools write these, and they change nothing here.
 _FOREIGN_KEYS = {"download", "roboflow", "channels", "ch", "flip_idx", "kpt_names"}
+_USUAL_NAMES = ("data", "dataset")
 _EMPTY = ("", "null", "~")
 
 
@@ -77,6 +78,10 @@ def _parse(path: Path) -> Any:
         raise InputError(f"{path}{line}: not valid YAML ({cause})") from None
 
 
+def _not_a_description(path: Path) -> InputError:
+    return InputError(f"{path}: not a data set's YAML file, which has keys such as train and names")
+
+
 class YamlFile:
     """The keys of a data set's YAML file, in our spelling. A folder without one has no keys."""
 
@@ -95,9 +100,7 @@ class YamlFile:
         """Read the file that the user named."""
         content = _parse(path)
         if not isinstance(content, dict) or not (file := cls(path, content)).values.keys() & _KEYS:
-            raise InputError(
-                f"{path}: not a data set's YAML file, which has keys such as train and names"
-            )
+            raise _not_a_description(path)
         return file
 
     @classmethod
@@ -107,9 +110,13 @@ class YamlFile:
         Files that name images or classes come first, then ``data.yaml``, then the rest. A file
         that holds only a homography is one from ``ivyolo register``, and is used only on request.
         """
-        contents = {p: _parse(p) for pattern in ("*.yaml", "*.yml") for p in find(folder, pattern)}
-        files = [cls(path, value) for path, value in contents.items() if isinstance(value, dict)]
-        usual = [file for file in files if file.path.stem.lower() in ("data", "dataset")]
+        files = []
+        for path in find(folder, "*.yaml") + find(folder, "*.yml"):
+            if isinstance(content := _parse(path), dict):
+                files.append(cls(path, content))
+            elif content and path.stem.lower() in _USUAL_NAMES:
+                raise _not_a_description(path)
+        usual = [file for file in files if file.path.stem.lower() in _USUAL_NAMES]
         files = [file for file in files if file.values.keys() & _KEYS or file in usual]
         chosen = (
             [file for file in files if file.values.keys() & {"names", *_IMAGE_KEYS}]

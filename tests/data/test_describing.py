@@ -31,6 +31,7 @@ COCO = coco("a.png", {1: "car"}, (1, [10, 8, 20, 16]))
         (PAIR | {"data.yaml": "label_from: visible"}, "did you mean labels_from"),
         (PAIR | {"data.yaml": "train: infrared\ntrain2: visible"}, "train is for the visible"),
         (PAIR | {"data.yaml": "visible: visible\ninfrared: visible"}, "given for both cameras"),
+        (PAIR | {"data.yaml": "- car"}, "not a data set's YAML file"),
         (PAIR | {"data.yaml": "margin: 100"}, "margin must be like"),
         ({f"{form}/JPEGImages/a.png": 0 for form in "xy"}, "name x or y"),
     ],

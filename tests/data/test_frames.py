@@ -92,6 +92,11 @@ def test_dota_classes_and_listed_frames_may_too(tmp_path):
     assert (dataset.names, frame_names(dataset), left_out(dataset)) == (["#1"], ["#2"], [])
 
 
+def test_a_class_is_one_however_its_letters_are_encoded(tmp_path):
+    rows = "1,1,9,1,9,9,1,9,v\u00e9lo cargo,0\n2,1,9,1,9,9,2,9,Ve\u0301lo_cargo,0"
+    assert open_with(tmp_path, {"labels/a.txt": rows})[0].labels.tolist() == [0, 0]
+
+
 def test_classes_are_merged_ignored_and_dropped_by_name(tmp_path):
     keys = "names: [dog, Dont Care, lorry, car, truck]\naliases: {lorry: truck}\ndrop: [dog]\n"
     rows = "".join(f"{n} .{n + 1} .5 .1 .1\n" for n in range(5))

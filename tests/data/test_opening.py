@@ -56,6 +56,7 @@ def test_two_candidates_are_an_error(tmp_path):
         CLEAN.replace("0 ", "0.0 ").replace("1 ", "1e0 "),
         CLEAN.replace(" ", ",") + ",,,,\n",
         CLEAN.replace(" ", ", "),
+        CLEAN.replace(" ", ",").replace("0,", "0 ,"),
         CLEAN.replace(".", ",").replace(" ", ";"),
         CLEAN.replace(".", ","),
         "# class x y w h\n" + CLEAN.strip(),

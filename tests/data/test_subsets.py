@@ -9,7 +9,9 @@ NAMES = ["day/1D", "day/2D", "night/1N", "night/10N"]
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    lists = {"chosen.txt": "\ufeff# two\r\nnight\\1N.png\r\n\r\n./infrared/val/day/2d.png\r\n"}
+    lists = {
+        "chosen.txt": "\ufeff# two\r\nnight\\1N.png,checked\r\n\r\n./infrared/val/day/2d.png\r\n"
+    }
     return write(tmp_path_factory.mktemp("night"), pairs(f"val/{name}" for name in NAMES) | lists)
 
 

@@ -34,7 +34,11 @@ def _by_id(path: str, content: dict[str, Any], key: str) -> dict[str, dict[str, 
 
 
 def _parse(path: str, content: dict[str, Any]) -> LabelFile:
-    categories = {key: str(c["name"]) for key, c in _by_id(path, content, "categories").items()}
+    categories = {}
+    for key, category in _by_id(path, content, "categories").items():
+        categories[key] = "" if category["name"] is None else str(category["name"]).strip()
+        if not categories[key]:
+            raise InputError(f"{path}: category {key} has no name")
     is_kaist = any("im_name" in image for image in content["images"])
     is_hit_uav = tuple(categories.values()) == HIT_UAV_CLASSES
     images: dict[str, tuple[str, Rows]] = {}
@@ -105,7 +109,7 @@ def _edges(rows: Rows, place: int, entry: dict[str, Any]) -> tuple[float, float,
 def _outline(rows: Rows, place: int, entry: dict[str, Any]) -> list[float]:
     """The points of all the polygons of its segmentation. A run-length mask has none."""
     polygons = entry.get("segmentation")
-    if not polygons or not isinstance(polygons, list):
+    if not polygons or not isinstance(polygons, list) or isinstance(polygons[0], dict):
         return []
     if not isinstance(polygons[0], list):
         polygons = [polygons]

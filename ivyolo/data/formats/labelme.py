@@ -31,7 +31,7 @@ def _add(rows: Rows, place: int, shape: dict[str, Any]) -> None:
         raise InputError(f"{rows.where(place)}: each point must be an x and a y")
     points = rows.numbers(place, [value for point in shape["points"] for value in point])
     kind = Kind.DIFFICULT if is_true(shape.get("difficult")) else Kind.OBJECT
-    shape_type = shape.get("shape_type") or "polygon"
+    shape_type = (shape.get("shape_type") or "polygon").strip().lower()
     if shape_type in ("rectangle", "mask") and points:  # from any corner to the opposite one
         rows.add_upright(place, name, bounds_of(points), kind)
     elif shape_type in ("oriented_rectangle", "rotation") and len(points) == 8:

@@ -159,6 +159,7 @@ def test_iscrowd_may_be_text(flag, kind, tmp_path):
     ("labels", "message"),
     [
         (coco(bbox=[80, 64, 100, 20, 60]), "annotation 1: bbox is x, y, w, h"),
+        (coco(bbox=[0.2, 0.4, 0.6, 0.2]), "seem to be fractions"),
         (coco(bbox_mode=0), "annotation 1: bbox is x, y, w, h"),
         (coco(angle=60), "annotation 1: has an angle .* degrees or radians"),
         (voc(f"{BNDBOX}<angle>1.05</angle>"), "object 1: has an angle"),

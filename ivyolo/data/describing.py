@@ -56,8 +56,10 @@ class _Describer:
         if self.find_labels:
             description = self._with_labels(description)
         homography = self._homography() if self.find_labels else None
+        named = self.file.values.get("homography")
+        named_file = Path(named).name if isinstance(named, str) else None
         for path in other_files:
-            if path.name != Path(str(self.file.values.get("homography"))).name:
+            if path.name != named_file:
                 self.unused.append(f"{path}: a YAML file that was not named")
         description = with_names(description, self.file)
         return replace(

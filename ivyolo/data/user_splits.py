@@ -91,7 +91,9 @@ def _labels_by_split(search: LabelSearch, places: list[LabelPlace]) -> Mapping[s
 def _labelled(source: SplitSource, places: list[LabelPlace], split: str) -> SplitSource:
     key = "labels" if split == UNSPLIT else f"{split}_labels"
     if one_of((place.path for place in places), source.images, "its labels", key):
-        return replace(source, labels=places[0].path, labels_from=places[0].camera)
+        return replace(
+            source, labels=places[0].path, labels_from=source.labels_from or places[0].camera
+        )
     return source
 
 

@@ -5,20 +5,27 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ivyolo import ops
 from ivyolo._support.float32 import exact_float32
+from ivyolo.imaging.preparation import network_input
+from ivyolo.inference.calibration import activation_ranges
+from ivyolo.inference.engine import Limits
 from ivyolo.inference.heads import HeadEnds
-from ivyolo.model import ModelConfig
+from ivyolo.inference.plan.engine import PlanEngine, ReferenceEngine
+from ivyolo.inference.plan.tracing import Traceable
+from ivyolo.model import IVYOLO, ModelConfig
 from ivyolo.model.head import Head
-from ivyolo.ops import _native, tuning
+from ivyolo.ops import _cpu_conv, _native, tuning
+from ivyolo.ops._backend import current_backend
 from ivyolo.ops.anchors import anchor_points
 from ivyolo.ops.folded_conv import FoldedConv, has_conv_kernel
 from ivyolo.ops.norm import norm_silu
 
 CONVOLUTION = "convolution for inference"
+_PLAN_DTYPES = torch.float32, torch.bfloat16, torch.uint8
 
 
 class Check(NamedTuple):
@@ -37,12 +44,12 @@ class Check(NamedTuple):
         grads = torch.autograd.grad(outputs, inputs, [output.detach() for output in outputs])
         return [tensor.detach() for tensor in (*outputs, *grads)]
 
-    def fault(self, dtype: torch.dtype) -> str | None:
+    def fault(self, tolerance: float) -> str | None:
         """What the kernel raises or how it differs from the reference, or None if it agrees."""
         with ops.use_backend("reference"), exact_float32():
             expected = self.results()
         with ops.use_backend("fused"), exact_float32():
-            return tuning.fault_of(self.results, expected, tuning.TOLERANCES[dtype])
+            return tuning.fault_of(self.results, expected, tolerance)
 
 
 def layer_checks(
@@ -76,7 +83,7 @@ def layer_checks(
     if layout != torch.channels_last:
         return checks
 
-    norm = torch.nn.BatchNorm2d(96).to(device, torch.promote_types(dtype, torch.float32))
+    norm = nn.BatchNorm2d(96).to(device, torch.promote_types(dtype, torch.float32))
     checks.append(Check("batch norm with SiLU", lambda x: norm_silu(x, norm), (a,)))
     if has_conv_kernel(device, dtype):
         weight = torch.randn(96, 112, 3, 3, generator=generator).div(32).to(device, dtype)
@@ -104,6 +111,50 @@ def _heads_check(features: list[Tensor]) -> Check:
         return output.scores, output.decode(chosen)
 
     return Check("class scores and box decoding", scores_and_boxes)
+
+
+def plan_checks() -> dict[torch.dtype, Check]:
+    """A check of the Detector's CPU plan for each dtype of maps that it has kernels for here."""
+    dtypes = [dtype for dtype in _PLAN_DTYPES if _cpu_conv.supports(dtype)]
+    if not dtypes:
+        return {}
+    image_size = 64
+    packed = torch.randint(256, (1, image_size, image_size, 4), dtype=torch.uint8)
+    model = _responsive_network(network_input(packed, image_size, torch.float32))
+    network = Traceable(model)
+    ranges = activation_ranges(model, packed.numpy(), image_size)
+    every_box = Limits(confidence=0.0, iou=1.0, max_detections=1000)
+
+    def detect(dtype: torch.dtype) -> list[Tensor]:
+        own_ranges = ranges if dtype == torch.uint8 else None
+        engine = ReferenceEngine(network, image_size, own_ranges)
+        if current_backend() != "reference":
+            engine = PlanEngine(network, image_size, dtype, own_ranges)
+        # NMS has its own check, and its reference would take long on so many boxes.
+        with ops.use_backend("auto"):
+            selection = engine(packed, every_box)
+        # Nearly equal scores may rank either way, so each quantity is sorted by itself.
+        return [x.sort().values for x in (selection.scores[0].logit(), *selection.boxes[0].T)]
+
+    name = "the Detector's plan"
+    return {dtype: Check(name, functools.partial(detect, dtype)) for dtype in dtypes}
+
+
+@torch.no_grad()
+def _responsive_network(images: Tensor) -> IVYOLO:
+    """A random network whose outputs depend on its input, as a new one's barely do."""
+    model = IVYOLO(ModelConfig(["object"]))
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+    for head in model.heads:
+        head.get_parameter("classes.weight").normal_(std=0.5)
+        head.get_parameter("box.weight").normal_(std=0.5)
+    images = torch.cat((images, images.flip(2)))
+    model(images[:, :3], images[:, 3:])
+    for norm in norms:
+        norm.get_buffer("running_var").mul_(1.5).add_(0.01)  # so rounding errors do not grow
+    return model.eval()
 
 
 def box_checks(device: torch.device) -> list[Check]:

@@ -10,17 +10,19 @@ import torch
 
 from ivyolo import __version__, ops
 from ivyolo._support.devices import choose_dtype
-from ivyolo.cli.doctor_checks import CONVOLUTION, Check, box_checks, layer_checks
+from ivyolo.cli.doctor_checks import CONVOLUTION, Check, box_checks, layer_checks, plan_checks
 from ivyolo.inference.detector import Detector
 from ivyolo.model import IVYOLO, ModelConfig
 from ivyolo.ops import _native, tuning
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
+_TOLERANCES = tuning.TOLERANCES | {torch.uint8: tuning.TOLERANCES[torch.bfloat16]}
 _LAYOUTS = torch.contiguous_format, torch.channels_last
 
 
 def examine(with_choices: bool) -> bool:
     """Print the findings. False if a kernel that is there fails or gives a wrong result."""
+    torch.manual_seed(0)
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"ivyolo {__version__}")
     for package in ("torch", "triton", "onnxscript", "onnxruntime"):
@@ -62,12 +64,14 @@ def _check_kernels(device: torch.device, layers: _native.Family, boxes: _native.
                     checks[check.name].append((dtype, check))
         if CONVOLUTION not in checks:
             print(f"  none     {CONVOLUTION}: no kernel for this processor, so torch's is used")
+        for dtype, check in plan_checks().items() if device.type == "cpu" else ():
+            checks[check.name].append((dtype, check))
     if not problems[boxes]:
         checks |= {check.name: [(torch.float32, check)] for check in box_checks(device)}
 
     healthy = True
     for name, cases in checks.items():
-        faults = [(dtype, fault) for dtype, check in cases if (fault := check.fault(dtype))]
+        faults = [(dtype, fault) for dtype, check in cases if (fault := check.fault(_TOLERANCES[dtype]))]
         if faults:
             dtype, fault = faults[0]
             print(f"  FAILED   {name} ({_names([dtype])}): {fault}", flush=True)

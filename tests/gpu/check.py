@@ -136,6 +136,9 @@ def steps_that_test(device, sanitizer):
         pytest("boxes", boxes, gpu_forms),
         pytest("interface", ["tests/ops/test_interface.py"], device),
     ]
+    if device == "cpu":
+        launch = [sys.executable, "-m", "tests.gpu.compile_triton", "--network"]
+        steps.append(Step("launchers", launch))
     # Without torch's caching each tensor is an allocation of its own, whose ends memcheck can see.
     tools = {"memcheck": (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),), "racecheck": ()}
     for tool, environment in tools.items() if sanitizer or device == "cpu" else ():

@@ -20,14 +20,17 @@ class Curve:
 
     @property
     def true_positives(self) -> np.ndarray:
+        """How many there are down to each of them."""
         return np.arange(1, len(self.scores) + 1)
 
     @property
     def recall(self) -> np.ndarray:
+        """At each true positive."""
         return self.true_positives / self.objects
 
     @property
     def precision(self) -> np.ndarray:
+        """At each true positive."""
         return self.true_positives / (self.true_positives + self.false_positives_before)
 
     def precision_at(self, recalls: np.ndarray) -> np.ndarray:

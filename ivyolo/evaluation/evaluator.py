@@ -123,8 +123,8 @@ def evaluate(
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "scores.json", scores.as_dict())
         save_figures(folder, scores, scored.ground_truth, scored.predictions)
-    if folder is not None and save:
-        save_predictions(folder, save, dataset, tables.ground_truth, tables.predictions, detector)
+        if save:
+            save_predictions(folder, save, dataset, tables, detector)
     return scores
 
 

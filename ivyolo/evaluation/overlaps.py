@@ -19,6 +19,7 @@ class Pairs(NamedTuple):
     overlaps: np.ndarray
 
     def where(self, rows: np.ndarray) -> "Pairs":
+        """Those that a mask or a list of indices picks."""
         return Pairs(self.predictions[rows], self.ground_truths[rows], self.overlaps[rows])
 
 

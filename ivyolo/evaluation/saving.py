@@ -13,8 +13,9 @@ from ivyolo.data.formats.results.writing import (
     ResultClasses,
     number_classes,
 )
-from ivyolo.data.tables import GroundTruth, PredictionTable, has_coco_ids, order_by_id
+from ivyolo.data.tables import GroundTruth, has_coco_ids, order_by_id
 from ivyolo.errors import InputError
+from ivyolo.evaluation.detecting import Tables
 from ivyolo.inference.detector import Detector
 from ivyolo.inference.output import category_ids_of
 
@@ -31,11 +32,11 @@ def save_predictions(
     folder: Path,
     formats: Sequence[str],
     dataset: PairedDataset,
-    ground_truth: GroundTruth,
-    predictions: PredictionTable,
+    tables: Tables,
     detector: Detector | None,
 ) -> None:
-    """``dataset`` is the whole split, of which ``ground_truth`` may be a part."""
+    """``dataset`` is the whole split, of which ``tables`` may cover a part."""
+    ground_truth, predictions = tables.ground_truth, tables.predictions
     rotated = dataset.rotated or bool(predictions.boxes[:, 4].any())
     classes = ResultClasses(dataset.names, _category_ids(dataset, detector), rotated)
     predictions = predictions.mapped(_to_file_pixels(dataset, ground_truth), rotated)

@@ -24,6 +24,7 @@ class Numbering(NamedTuple):
 
     @property
     def unknown(self) -> int:
+        """How many references it cannot place."""
         return int((self.positions == UNKNOWN).sum())
 
 

@@ -1,5 +1,6 @@
 """Scoring weights, or a detector's result file, on a data set."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -112,12 +113,12 @@ def evaluate(
         scored.ground_truth, scored.predictions, protocol, max_detections, scored.past_limit
     )
     notes = tables.notes + _doubts(scored, scores, limit)
+    if detector is not None:
+        notes += _training_frames(detector, part)
     for note in notes:
         log.warning("%s", note)
     if unread := len(part) - len(scored.ground_truth.frames):  # they were logged by name
         notes.append(f"{unread} frames could not be read, and were not scored")
-    if detector is not None:
-        notes += _training_frames(detector, part)
     scores = replace(scores, notes=notes + scores.notes)
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -250,13 +251,14 @@ def _only_classes(tables: Tables, wanted: np.ndarray) -> Tables:
 def _training_frames(detector: Detector, dataset: PairedDataset) -> list[str]:
     if detector.trained_on is None:
         return []
-    count = sum(TrainedOn.from_json(detector.trained_on).recognises(dataset))
-    if not count:
+    known = TrainedOn.from_json(detector.trained_on).recognises(dataset)
+    names = [frame.name for frame in itertools.compress(dataset.frames, known)]
+    if not names:
         return []
-    note = f"The weights were trained on {count} of these frames, which inflates the scores"
-    if not dataset.frames_trained_on:  # else opening the data set has said so
-        log.warning("%s", note)
-    return [note]
+    return [
+        f"The weights were trained on {len(names)} of these frames ({some_of(names)}), which"
+        " inflates the scores"
+    ]
 
 
 def _doubts(tables: Tables, scores: Scores, limit: int | None) -> list[str]:

@@ -71,7 +71,9 @@ def _check_kernels(device: torch.device, layers: _native.Family, boxes: _native.
 
     healthy = True
     for name, cases in checks.items():
-        faults = [(dtype, fault) for dtype, check in cases if (fault := check.fault(_TOLERANCES[dtype]))]
+        faults = [
+            (dtype, fault) for dtype, check in cases if (fault := check.fault(_TOLERANCES[dtype]))
+        ]
         if faults:
             dtype, fault = faults[0]
             print(f"  FAILED   {name} ({_names([dtype])}): {fault}", flush=True)

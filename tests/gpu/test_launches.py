@@ -82,11 +82,11 @@ def batch_and_canvas(scenes):
     return step_and_batch(scenes, p2=False, cameras="infrared")[1:]
 
 
-def fake_step(device, batch_and_canvas):
+def fake_step(device, dtype, batch_and_canvas):
     """A function that takes a step, after the optimizer has made its state."""
     batch, canvas = batch_and_canvas
     batch = batch._make(torch.empty(x.shape, dtype=x.dtype, device=device) for x in batch)
-    step = TrainStep(model_on(device), Recipe(), torch.bfloat16, ProcessGroup(0, 1, device))
+    step = TrainStep(model_on(device), Recipe(), dtype, ProcessGroup(0, 1, device))
 
     def make_up_gradients(loss=None):
         for parameter in step.model.parameters():
@@ -105,7 +105,8 @@ def test_a_step_stays_on_its_device_and_never_waits(batch_and_canvas, fake, monk
         assert {tensor.device for tensor in leaves} == {GPU}
 
     monkeypatch.setattr(torch, "_fused_adamw_", fused_adamw)
-    take_step, make_up_gradients = fake_step(GPU, batch_and_canvas)
+    # With no driver, autocast turns itself off for CUDA.
+    take_step, make_up_gradients = fake_step(GPU, torch.float32, batch_and_canvas)
     # Autograd needs a driver for CUDA tensors, even fake ones.
     monkeypatch.setattr(torch.Tensor, "backward", make_up_gradients)
     with torch.no_grad():
@@ -114,7 +115,7 @@ def test_a_step_stays_on_its_device_and_never_waits(batch_and_canvas, fake, monk
 
 def test_a_step(batch_and_canvas, fake, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so that it takes a GPU's branches
-    take_step, _ = fake_step(torch.device("cpu"), batch_and_canvas)
+    take_step, _ = fake_step(torch.device("cpu"), torch.bfloat16, batch_and_canvas)
     with Counter() as counter:
         take_step()
     assert counter.counts.total() <= 1450, counter.counts

@@ -25,8 +25,8 @@ def shown(address: Address) -> str:
         return text
     parts = re.fullmatch(rf"({_SCHEME})?(?:[^/?#]*@)?({_HOST})([/?#][^@]*)?", text)
     if parts is None:  # as when a "/" comes before an "@": either side may be the secret
-        scheme = re.match(_SCHEME, text)
-        return f"{scheme[0] if scheme else ''}(address hidden)"
+        start = re.match(_SCHEME, text)
+        return f"{start[0] if start else ''}(address hidden)"
     scheme, host, rest = parts.groups("")
     return scheme + host + ("/..." if rest.strip("/") else "")
 

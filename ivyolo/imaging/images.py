@@ -83,7 +83,7 @@ def _as_array(camera: str, image: ImageLike) -> np.ndarray:
     elif isinstance(image, Tensor):
         image = _from_tensor(image)
     elif isinstance(image, np.ma.MaskedArray) and image.dtype != np.uint8:
-        image = image.astype(np.float32).filled(np.nan)
+        image = np.ma.filled(image.astype(np.float32), np.nan)
     array = np.asarray(image)
     if array.dtype.kind not in "uif":
         raise InputError(

@@ -88,7 +88,7 @@ def live_pairs(
     changed, start = threading.Condition(), time.monotonic()
     with ExitStack() as stack:
         cameras = [
-            video and stack.enter_context(closing(_Camera(video, convert, changed)))
+            stack.enter_context(closing(_Camera(video, convert, changed))) if video else None
             for video in videos
         ]
         present = [camera for camera in cameras if camera]
@@ -108,7 +108,7 @@ def live_pairs(
                     names = " and ".join(camera.video.name for camera in present)
                     raise InputError(f"{names}: no frame came for {GIVE_UP_AFTER:g} s")
                 latest = newest_time()
-            visible, infrared = (camera and camera.newest(latest) for camera in cameras)
+            visible, infrared = (camera.newest(latest) if camera else None for camera in cameras)
             if visible is not None or infrared is not None:
-                sizes = tuple(camera and camera.video.size for camera in cameras)
+                sizes = tuple(camera.video.size if camera else None for camera in cameras)
                 yield FramePair(str(number), visible, infrared, latest - start, rate, sizes)

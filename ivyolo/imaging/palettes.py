@@ -12,7 +12,7 @@ from ivyolo.model.input_settings import PALETTES
 _FROM_MATPLOTLIB = ("rainbow", "coolwarm")
 _SAMPLES_A_SIDE = 20
 _GREY_CHROMA = 16  # the most by which a grey pixel's channels differ after lossy compression
-# Compression also moves colours off their palette: in RGB, on average, by a few units or by a
+# Compression also moves colours off their palette: in RGB, on average, by a few units, or by a
 # share of the spread of the image's colours.
 _LEAST_TOLERANCE = 4
 _RELATIVE_TOLERANCE = 0.17
@@ -22,16 +22,16 @@ _LARGEST_IRON_STEP = 30
 def to_grey(image: np.ndarray, palette: str, subject: str) -> np.ndarray:
     """The levels of an 8-bit RGB image. ``palette`` is as in ``ThermalLevels``."""
     if palette != "luma":
-        down, across = (max(1, side // _SAMPLES_A_SIDE) for side in image.shape[:2])
-        samples = image[down // 2 :: down, across // 2 :: across].reshape(-1, 3)
-        palette = _recognise(samples, palette, subject)
+        palette = _recognise(image, palette, subject)
     if palette == "luma":
         return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     return _invert(image, palette)
 
 
-def _recognise(samples: np.ndarray, palette: str, subject: str) -> str:
-    """The name of the palette that the colours ``[N, 3]`` come from, or ``luma``."""
+def _recognise(image: np.ndarray, palette: str, subject: str) -> str:
+    """The name of the palette that the image's colours come from, or ``luma``."""
+    down, across = (max(1, side // _SAMPLES_A_SIDE) for side in image.shape[:2])
+    samples = image[down // 2 :: down, across // 2 :: across].reshape(-1, 3)
     red, green, blue = samples.T
     chroma = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     if chroma.max() <= _GREY_CHROMA:
@@ -41,7 +41,9 @@ def _recognise(samples: np.ndarray, palette: str, subject: str) -> str:
     distances = {name: _nearest(samples, name)[1].mean() for name in PALETTES}
     best = min(distances, key=distances.__getitem__)
     spread = float(np.linalg.norm(samples.std(axis=0)))
-    if distances[best] <= max(_LEAST_TOLERANCE, _RELATIVE_TOLERANCE * spread):
+    is_like_iron = _is_like_iron(samples)  # as inferno is too, so that must match more closely
+    tolerance = _RELATIVE_TOLERANCE * spread / (2 if is_like_iron else 1)
+    if distances[best] <= max(_LEAST_TOLERANCE, tolerance):
         return best
     if np.mean(chroma > _GREY_CHROMA) < 0.1:
         warn_once(
@@ -49,12 +51,12 @@ def _recognise(samples: np.ndarray, palette: str, subject: str) -> str:
             " colour marks what is hottest, record in plain white-hot"
         )
         return "luma"
-    if _is_like_iron(samples):
+    if is_like_iron:
         warn_once("Infrared images in an iron-like palette are read by their brightness")
         return "luma"
     raise InputError(
         f"{subject}: an infrared image in colours of no known palette. Check that the cameras are"
-        " not swapped. Record in white-hot, or choose the palette `luma` to use the colours'"
+        " not swapped. Record in white-hot, name the palette, or choose `luma` to use the colours'"
         " brightness, which is right only for weights trained on it"
     )
 

@@ -68,11 +68,10 @@ class Video:
         self.address, self.camera = address, camera
         self.name = shown(address) + (f" ({camera})" if is_url(address) else "")
         self._container = open_container(address, self.name)
-        stream = self._container.streams.best("video")
-        if stream is None:
+        self._stream: Any = self._container.streams.best("video")
+        if self._stream is None:
             self.close()
             raise InputError(f"{self.name}: cannot be opened as a video, since it holds no picture")
-        self._stream: Any = stream
         self._decoder = self._stream.codec_context
         if self._decoder is None or self._decoder.width * self._decoder.height > MOST_PIXELS:
             self.close()

@@ -59,7 +59,7 @@ def video_pairs(
     An event at ``t`` seconds in the visible video is at ``t + offset`` in the infrared one.
     """
     playheads = [
-        video and _Playhead(video, shift, convert)
+        _Playhead(video, shift, convert) if video else None
         for video, shift in zip(videos, (0, offset), strict=True)
     ]
     present = sorted(filter(None, playheads), key=lambda playhead: round(playhead.period, 4))
@@ -69,9 +69,11 @@ def video_pairs(
             stack.callback(playhead.frames.close)
             playhead.advance()
         for number, time in enumerate(iter(lambda: _next_time(faster, slower), None)):
-            visible, infrared = (playhead and playhead.take(time) for playhead in playheads)
+            visible, infrared = (
+                playhead.take(time) if playhead else None for playhead in playheads
+            )
             if visible is not None or infrared is not None:
-                sizes = tuple(video and video.size for video in videos)
+                sizes = tuple(video.size if video else None for video in videos)
                 yield FramePair(str(number), visible, infrared, time, 1 / faster.period, sizes)
 
     ends = [head.previous.time + head.period for head in playheads if head and head.previous]

@@ -43,7 +43,7 @@ class VideoWriter:
             self._start = time
             encoder = self._stream.codec_context
             encoder.height, encoder.width = picture.shape[:2]
-        planes = cv2.cvtColor(picture, cv2.COLOR_RGB2YUV_I420)
+        planes = cv2.cvtColor(picture, cv2.COLOR_RGB2YUV_I420).view(np.uint8)
         frame = av.VideoFrame.from_numpy_buffer(planes, format="yuv420p")
         self._last_stamp = max(self._last_stamp + 1, round((time - self._start) / _TICK))
         frame.pts, frame.time_base = self._last_stamp, _TICK

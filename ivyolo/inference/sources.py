@@ -48,12 +48,12 @@ def open_sources(
     if kind == "video":
         return _open_videos(sources, offset, convert)
     _check_offset(offset, allowed=False)
-    paths = [None if source is None else Path(str(source)) for source in sources]
+    paths = [None if source is None else Path(source) for source in sources]  # type: ignore[arg-type]
     if kind == "folder":
         return _folder_pairs(paths, convert), False
 
     name = next(path.stem for path in paths if path)
-    files = ImagePair(name, *(path and str(path) for path in paths))
+    files = ImagePair(name, *(str(path) if path else None for path in paths))
     if _has_pages(files):
         return _page_pairs(files, convert), False
     pair = FramePair(  # a lone pair that cannot be read is an error, not a loss

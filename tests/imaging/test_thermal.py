@@ -136,11 +136,16 @@ def test_an_unknown_palette_is_used_only_if_it_is_like_iron():
             as_infrared(coloured)
 
 
-def test_a_palette_is_recognised_in_a_detailed_and_compressed_image():
-    noise = cv2.GaussianBlur(np.random.default_rng(0).normal(128, 170, (128, 160)), (0, 0), 1.2)
-    grey = noise.clip(0, 255).astype(np.uint8)
+@pytest.mark.parametrize(("blur", "palette"), [(2.5, "auto"), (1.2, "jet")])
+def test_a_palette_comes_back_from_a_detailed_and_compressed_image(blur, palette):
+    """Where every pixel differs much from the next, the palette has to be named."""
+    noise = np.random.default_rng(0).normal(128, 140 * blur, (128, 160))
+    grey = cv2.GaussianBlur(noise, (0, 0), blur).clip(0, 255).astype(np.uint8)
     jpeg = cv2.imencode(".jpg", cv2.applyColorMap(grey, cv2.COLORMAP_JET))[1].tobytes()
-    assert np.abs(as_infrared(jpeg) - grey.astype(int)).mean() < 8
+    colours = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR)[:8, :, None].astype(int)
+    jet = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[None], cv2.COLORMAP_JET)[0]
+    nearest = np.square(colours - jet).sum(3).argmin(2)
+    assert np.array_equal(as_infrared(jpeg, ThermalLevels(palette=palette))[:8], nearest)
 
 
 def test_settings_survive_json_and_refuse_nonsense():

@@ -69,10 +69,6 @@ class PairBackbone(nn.Module):
             fusion = BiFusion if config.bi_fusion else lambda channels: Sum()
         self.fusions = nn.ModuleList(fusion(width) for width in self.widths)
 
-    def branches(self) -> dict[str, nn.Module]:
-        """The branch of each camera."""
-        return {"visible": self.visible, "infrared": self.infrared}
-
     def forward(self, visible: Tensor, infrared: Tensor) -> list[Tensor]:
         if not self.feeds_back:
             levels = zip(self.fusions, self.visible(visible), self.infrared(infrared), strict=True)
@@ -94,10 +90,6 @@ class SingleBackbone(nn.Module):
         self.camera = config.cameras
         self.branch = _make_branch(self.camera, config)
         self.widths: Sequence[int] = self.branch.widths
-
-    def branches(self) -> dict[str, nn.Module]:
-        """The one branch, under its camera's name."""
-        return {self.camera: self.branch}
 
     def extra_repr(self) -> str:
         return f"camera={self.camera}"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ivyolo._support.files import AnyPath, write_bytes
 from ivyolo.errors import InputError
@@ -21,6 +21,7 @@ from ivyolo.model import integrity
 from ivyolo.model.config import ModelConfig
 from ivyolo.model.input_settings import InputSettings, check_image_size
 from ivyolo.model.network import IVYOLO, OwnModel, build_model
+from ivyolo.model.own_parts import own_parts
 
 FORMAT_VERSION = 2
 _TRAINING = "training/"
@@ -55,7 +56,9 @@ class Checkpoint:
         ``half`` stores the convolutions' weights as float16, which about halves the file.
         """
         tensors = {
-            name: tensor.half() if half and tensor.dim() == 4 else tensor
+            name: tensor.half()
+            if half and tensor.dim() == 4 and tensor.is_floating_point()
+            else tensor
             for name, tensor in self.model.state_dict().items()
         }
         tensors |= {_TRAINING + name: tensor for name, tensor in self.training_state.items()}
@@ -66,7 +69,7 @@ class Checkpoint:
         values = {
             "format_version": FORMAT_VERSION,
             "model": dataclasses.asdict(self.model.config),
-            "own_parts": _own_parts(self.model),
+            "own_parts": own_parts(self.model),
             "image_size": self.image_size,
             "progress": self.progress,
             "input_settings": self.input_settings.to_json(),
@@ -161,8 +164,10 @@ def _verified_values(metadata: dict[str, str], tensors: dict[str, Tensor]) -> di
         content = {name: text for name, text in metadata.items() if name != "checksum"}
         if metadata.get("checksum") != json.dumps(integrity.checksum(content, tensors)):
             raise ValueError("its content does not match its checksum")
-    integrity.check_finite(tensors)
-    return {name: json.loads(text) for name, text in metadata.items()}
+    values = {name: json.loads(text) for name, text in metadata.items()}
+    # A user's module may hold infinities on purpose, as an attention mask does.
+    integrity.check_numbers(tensors, allow_infinity=bool(values.get("own_parts")))
+    return values
 
 
 def _migrate_format_1(values: dict[str, Any]) -> dict[str, Any]:
@@ -180,7 +185,7 @@ def _migrate_format_1(values: dict[str, Any]) -> dict[str, Any]:
 def _restore_network(stored: StoredCheckpoint, model: OwnModel | None) -> IVYOLO:
     with torch.random.fork_rng(devices=[]):
         network = build_model(stored.config, model)
-    if stored.own_parts and (model is None or not _own_parts(network)):
+    if stored.own_parts and (model is None or not own_parts(network)):
         raise InputError(stored.missing_code())
     try:
         network.load_state_dict(stored.weights)
@@ -188,31 +193,6 @@ def _restore_network(stored: StoredCheckpoint, model: OwnModel | None) -> IVYOLO
         problem = "a damaged checkpoint" if model is None else "its weights do not fit the model"
         raise InputError(f"{problem} ({_one_line(error)})") from None
     return network.eval()
-
-
-def _own_parts(model: IVYOLO) -> list[str]:
-    """The classes of the outermost modules that differ from the built-in network's."""
-    with torch.random.fork_rng(devices=[]):
-        built_in = IVYOLO(model.config)
-    return sorted(_differing_classes(model, built_in))
-
-
-def _differing_classes(module: nn.Module, built_in: nn.Module) -> set[str]:
-    if _outline(module) != _outline(built_in):
-        return {type(module).__name__}
-    classes: set[str] = set()
-    for name, child in module.named_children():
-        classes |= _differing_classes(child, built_in.get_submodule(name))
-    return classes
-
-
-def _outline(module: nn.Module) -> tuple[Any, ...]:
-    """What decides a module's result, apart from its tensors' values and its children's insides."""
-    # Batch norm also prints its momentum, which matters only in training.
-    settings = module.eps if isinstance(module, nn.BatchNorm2d) else module.extra_repr()
-    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    shapes = {name: tensor.shape for name, tensor in tensors}
-    return type(module), settings, shapes, [name for name, _ in module.named_children()]
 
 
 def _one_line(error: Exception) -> str:

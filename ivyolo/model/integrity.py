@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,11 +21,16 @@ def checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def check_finite(tensors: Mapping[str, Tensor]) -> None:
-    """Raise ValueError for a NaN or an infinity."""
+def check_numbers(tensors: Mapping[str, Tensor], allow_infinity: bool) -> None:
+    """Raise ValueError for a NaN, or for an infinity unless that is allowed."""
     for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinity")
+        # A sum is quick, and is finite only if every value is.
+        if math.isfinite(tensor.sum()):
+            continue
+        if tensor.isnan().any():
+            raise ValueError(f"{name} holds NaN")
+        if not allow_infinity and tensor.isinf().any():
+            raise ValueError(f"{name} holds infinity")
 
 
 def check_not_zeroed(weights: Mapping[str, Tensor]) -> None:

@@ -97,11 +97,12 @@ def test_damage_to_format_1_is_found_without_a_checksum(block, cause, tmp_path):
             Checkpoint.load(path)
 
 
-def test_nan_weights_are_refused_even_with_a_right_checksum(tmp_path):
+@pytest.mark.parametrize(("value", "word"), [(math.nan, "NaN"), (math.inf, "infinity")])
+def test_weights_that_are_not_finite_are_refused_despite_a_right_checksum(value, word, tmp_path):
     model = IVYOLO(CONFIG)
-    model.neck.pool.merge.norm.running_mean[3] = math.nan
+    model.neck.pool.merge.norm.running_mean[3] = value
     Checkpoint(model).save(tmp_path / "a.safetensors")
-    with pytest.raises(InputError, match=r"merge\.norm\.running_mean holds NaN"):
+    with pytest.raises(InputError, match=rf"merge\.norm\.running_mean holds {word}"):
         Checkpoint.load(tmp_path / "a.safetensors")
 
 

@@ -25,6 +25,7 @@ class Patches(nn.Module):
 
     def __init__(self):
         super().__init__()
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
         self.levels = nn.ModuleList(
             nn.Conv2d(4, width, stride, stride)
             for width, stride in zip(self.widths, (4, 8, 16, 32), strict=True)
@@ -59,7 +60,7 @@ def test_own_parts_are_reopened_only_with_their_code(build, part, tmp_path):
     model = build(CONFIG).eval()
     path = tmp_path / "own.safetensors"
     Checkpoint(model).save(path)
-    with pytest.raises(InputError, match=rf"own\.safetensors: .*{part}.*model="):
+    with pytest.raises(InputError, match=rf"own\.safetensors: .*\({part}\).*model="):
         IVYOLO.load(path)
     images = torch.rand(1, 3, 32, 32), torch.rand(1, 1, 32, 32)
     loaded = Inverted.load(path) if build is Inverted else IVYOLO.load(path, build)

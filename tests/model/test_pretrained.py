@@ -1,9 +1,11 @@
+import shutil
 import sys
 
 import pytest
 import torch
 
-from ivyolo import IVYOLO, InputError, ModelConfig
+from ivyolo import IVYOLO, InputError, ModelConfig, Recipe, TrainConfig, train
+from ivyolo.cli.demo_scenes import write_scenes
 from ivyolo.model.checkpoint import Checkpoint
 from ivyolo.model.config import RECOMMENDED_BACKBONE
 from ivyolo.model.pretrained import architecture_of, copy_pretrained, fetch_backbone
@@ -84,3 +86,18 @@ def test_a_backbone_that_is_not_there_is_named(tmp_path):
     for name in ("no_such_net", str(tmp_path), str(tmp_path / "missing")):
         with pytest.raises(InputError, match=f"backbone {name}: "):
             fetch_backbone(name)
+
+
+def test_a_run_needs_the_backbones_folder_only_to_start(timm_folder, tmp_path):
+    folder, original = timm_folder("test_resnet")
+    scenes = write_scenes(tmp_path / "scenes", train=4, val=2, size=(64, 64))
+    settings = {"batch_size": 4, "image_size": 64, "recipe": Recipe(pretrained_rate=0.0)}
+    train(TrainConfig(scenes, tmp_path / "run", 1, backbone=str(folder), **settings))
+    shutil.rmtree(folder)
+    run = train(TrainConfig(scenes, tmp_path / "run", 2, resume=True))
+    assert [row["epoch"] for row in run.history] == [1, 2]
+    backbone = IVYOLO.load(run.last).backbone
+    for branch in (backbone.visible, backbone.infrared):
+        torch.testing.assert_close(
+            branch.body.layer2[0].conv1.weight, original.layer2[0].conv1.weight
+        )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import _has_any_global_hook
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ivyolo.ops import _checks, _native, tuning
 from ivyolo.ops._backend import current_backend, use_kernel
@@ -27,8 +28,7 @@ def norm_silu(x: Tensor, norm: nn.Module) -> Tensor:
     """
     if not (can_fuse(norm) and is_channels_last(x) and use_kernel(x)):
         return _with_torch(x, norm)
-    is_eager = type(x) is Tensor and not torch.compiler.is_compiling()
-    if not (is_eager and _native.on_gpu(x) and current_backend() == "auto"):
+    if not (_is_eager(x) and _native.on_gpu(x) and current_backend() == "auto"):
         return _fused(x, norm)
 
     channels = x.shape[1]
@@ -66,6 +66,13 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def _is_eager(x: Tensor) -> bool:
+    """Whether ``x`` has data, and no compiler or tracer needs to see the ops that it meets."""
+    return (
+        not torch.compiler.is_compiling() and type(x) is Tensor and not is_in_torch_dispatch_mode()
+    )
+
+
 def _with_torch(x: Tensor, norm: nn.Module) -> Tensor:
     return functional.silu(norm(x))
 
@@ -74,7 +81,9 @@ def _fused(x: Tensor, norm: Any) -> Tensor:
     running = None, None, None
     if norm.track_running_stats:
         running = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    out, _ = _op(x, norm.weight, norm.bias, *running, norm.momentum, norm.eps)
+    # A step has a hundred of these, and each trip through the dispatcher takes microseconds.
+    run = _EagerGradient.apply if _is_eager(x) else _op
+    out, _ = run(x, norm.weight, norm.bias, *running, norm.momentum, norm.eps)
     return out
 
 
@@ -190,27 +199,22 @@ def _backward(
     return grad_x, grad_weight, grad_bias
 
 
+def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
+    x, weight, bias, *_, ctx.eps = arguments
+    _, statistics = results
+    ctx.save_for_backward(x, weight, bias, statistics)
+    ctx.mark_non_differentiable(statistics)
+    ctx.set_materialize_grads(False)  # or autograd would fill a gradient for the statistics
+
+
 class _Gradient(torch.autograd.Function):
+    """The gradient of the registered op. ``forward`` takes the op's arguments."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        batches: Tensor | None,
-        momentum: float,
-        eps: float,
-    ) -> tuple[Tensor, Tensor]:
-        out, statistics = below_autograd(
-            _op, x, weight, bias, running_mean, running_var, batches, momentum, eps
-        )
-        ctx.eps = eps
-        ctx.save_for_backward(x, weight, bias, statistics)
-        ctx.mark_non_differentiable(statistics)
-        ctx.set_materialize_grads(False)  # or autograd would fill a gradient for the statistics
-        return out, statistics
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        results = below_autograd(_op, *arguments)
+        _save(ctx, arguments, results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -218,8 +222,18 @@ class _Gradient(torch.autograd.Function):
         if grad is None:
             return None, None, None, *no_gradients
         x, weight, bias, statistics = ctx.saved_tensors
-        grad_x, grad_weight, grad_bias = _backward_op(grad, x, weight, bias, statistics, ctx.eps)
+        # With gradients enabled a second derivative may follow, which the op refuses.
+        run = _backward if _is_eager(grad) and not torch.is_grad_enabled() else _backward_op
+        grad_x, grad_weight, grad_bias = run(grad, x, weight, bias, statistics, ctx.eps)
         return grad_x, cast(grad_weight, weight.dtype), cast(grad_bias, bias.dtype), *no_gradients
+
+
+class _EagerGradient(_Gradient):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        results = _forward(*arguments)
+        _save(ctx, arguments, results)
+        return results
 
 
 _op = register(

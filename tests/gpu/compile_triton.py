@@ -24,7 +24,8 @@ from ivyolo.cli.doctor_checks import layer_checks
 from ivyolo.inference.torch_engine import TorchEngine
 from ivyolo.model import IVYOLO, ModelConfig
 from ivyolo.ops import _native
-from ivyolo.ops._triton import conv
+from ivyolo.ops._triton import conv, relaunch
+from ivyolo.ops.norm import norm_silu
 from tests.gpu.backends import pretend_gpu
 
 CPU = torch.device("cpu")
@@ -116,6 +117,16 @@ def launch_inference(launches, patch):
     layer_checks(CPU, torch.float16, torch.channels_last, (8, 12))[-1].results()
 
 
+def check_relaunching(driver, launches):
+    """Batch norm's second call skips Triton's lookup, unless it needs another variant."""
+    norm = torch.nn.BatchNorm2d(96)
+    for offset, lookups in ((0, 0), (1, 2)):
+        x = torch.zeros(6 * 96 + offset, dtype=torch.float16)[offset:].view(1, 2, 3, 96)
+        before = driver.counter("launches"), len(launches.log)
+        norm_silu(x.permute(0, 3, 1, 2), norm)
+        assert (driver.counter("launches") - 2, len(launches.log) - lookups) == before
+
+
 def launch_every_generation(driver, launches, patch):
     layer_cases = {
         75: [(torch.float16, BOTH_LAYOUTS)],
@@ -128,11 +139,13 @@ def launch_every_generation(driver, launches, patch):
     patch.setattr(_native, "has_tensor_cores", lambda tensor: driver.architecture >= 80)
     for architecture, cases in layer_cases.items():
         driver.architecture = launches.case["architecture"] = architecture
+        relaunch.compiled_kernels.clear()
         for dtype, layouts in cases:
             launch_layers(launches, dtype, layouts)
         if architecture >= 80:
             launch_inference(launches, patch)
     print(json.dumps(launches.kernels()))
+    check_relaunching(driver, launches)
 
 
 def launch_network(launches, patch):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from ivyolo import ops
@@ -80,15 +81,32 @@ def test_hooks_run(kind, is_global):
     assert layer.norm in called
 
 
-def test_it_is_one_op_each_way():
+def test_torch_runs_no_kernel_of_its_own_round_it():
     norm = nn.BatchNorm2d(4)
     x = channels_last(torch.randn(2, 4, 3, 3)).requires_grad_()
     grad = torch.ones_like(x)
     with torch.profiler.profile() as profile:
         torch.autograd.grad(norm_silu(x, norm), [x, *norm.parameters()], grad)
-    names = {event.name for event in profile.events() if "::" in event.name}
-    work = {name for name in names if "empty" not in name and not name.startswith("autograd::")}
-    assert work == {"ivyolo::_batch_norm_silu", "ivyolo::_batch_norm_silu_backward"}
+    names = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert names
+    assert all("empty" in name for name in names), names
+
+
+def test_a_tracer_sees_both_ops():
+    norm = nn.BatchNorm2d(4)
+    example, x = (channels_last(torch.randn(2, 4, 3, 3)).requires_grad_() for _ in range(2))
+
+    def gradient(x):
+        return torch.autograd.grad(norm_silu(x, norm).square().sum(), x)
+
+    torch.testing.assert_close(make_fx(gradient)(example)(x), gradient(x))
+
+
+def test_a_second_derivative_is_refused():
+    x = channels_last(torch.randn(2, 4, 3, 3)).requires_grad_()
+    (grad,) = torch.autograd.grad(norm_silu(x, nn.BatchNorm2d(4)).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
 
 
 def test_it_keeps_the_rules_of_a_torch_op(device):

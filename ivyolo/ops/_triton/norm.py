@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ivyolo.ops._triton.common import launch, load, program_tile
+from ivyolo.ops._triton.common import load, program_tile
+from ivyolo.ops._triton.relaunch import relaunch
 
 _PARTS = tl.constexpr(256)
 _BLOCK_R = tl.constexpr(128)
@@ -199,11 +200,13 @@ def batch_norm_silu(
     channels = x.shape[1]
     rows = x.numel() // channels
     programs, parts, sums = _plan(statistics, rows, channels)
-    launch(_moments_kernel, programs, sums, x=x, rows=rows, parts=parts, C=channels, num_warps=8)
-    launch(
+    relaunch(
+        _moments_kernel, programs, sums=sums, x=x, rows=rows, parts=parts, C=channels, num_warps=8
+    )
+    relaunch(
         _apply_kernel,
         programs,
-        sums,
+        sums=sums,
         x=x,
         weight=weight,
         bias=bias,
@@ -239,10 +242,10 @@ def batch_norm_silu_backward(
     rows = x.numel() // channels
     programs, parts, sums = _plan(statistics, rows, channels)
     for summing in (True, False):
-        launch(
+        relaunch(
             _backward_kernel,
             programs,
-            sums,
+            sums=sums,
             grad=grad,
             x=x,
             weight=weight,

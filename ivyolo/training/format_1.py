@@ -1,5 +1,6 @@
 """Migrations of what a run of format 1 wrote, so that an unfinished one can resume."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def migrate_state(state: dict[str, Tensor], model: IVYOLO, recipe: Recipe) -> di
     return migrated | unchanged | {"steps_at_loss_scale": torch.tensor(0)}
 
 
-def _unflatten(flat: Tensor, like: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unflatten(flat: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Convolutions were stored channels-last."""
     parts = flat.split([tensor.numel() for tensor in like.values()])
     tensors = {}

@@ -1,5 +1,6 @@
 """Replaying the whole training step as a CUDA graph, so that the GPU never waits for Python."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,10 +12,12 @@ from torch.nn import functional
 from ivyolo._support.cuda_graphs import CaptureError, GraphPool
 from ivyolo.imaging.images import Size
 from ivyolo.ops import tuning
+from ivyolo.ops._backend import current_backend
 from ivyolo.training.optimizer import MOMENTUM
 from ivyolo.training.render import RawBatch
 from ivyolo.training.step import TrainStep
 
+_SUBJECT = "training step"
 _GRAPH = "graph"
 _FEWEST_TARGET_SLOTS = 32
 # A share of the largest change that the step makes. A kernel that the graph has missed gives far
@@ -35,7 +38,8 @@ class GraphedStep:
         self._pool = GraphPool(self._device)
         self._inputs: dict[int, list[RawBatch]] = {}  # what each graph reads, by its target slots
         self._is_warm = False
-        self.replays: bool | None = None  # None until that has been decided
+        # None until that has been decided. The reference ops wait for the host.
+        self.replays: bool | None = False if current_backend() == "reference" else None
 
     def __call__(
         self, batches: Sequence[RawBatch], canvas: Size, rate: float, momentum: float
@@ -55,7 +59,7 @@ class GraphedStep:
             if self.replays:
                 return self._replay(batches, canvas)
         except (CaptureError, torch.OutOfMemoryError) as error:
-            tuning.report_fallback("training step", str(error))
+            tuning.report_fallback(_SUBJECT, str(error))
             self._step.abandon()
         self.replays = False
         self._pool.clear()
@@ -76,37 +80,40 @@ class GraphedStep:
         return self._pool.replay(slots).clone()
 
     def _graph_wins(self, batches: Sequence[RawBatch], canvas: Size) -> bool:
-        """Try both ways on these batches, unless this card's choice is known. Changes nothing."""
-        ways = {
-            "torch": lambda: self._step.update(batches, canvas),
-            _GRAPH: lambda: self._replay(batches, canvas),
-        }
-        trials = {name: self._trial(way) for name, way in ways.items()}
-        way_of = {trials[name]: way for name, way in ways.items()}
-
-        def time_without_undoing(trial: tuning.Candidate) -> float:
-            with self._step.undone():
-                return tuning.wall_time(lambda: [way_of[trial]()])
-
+        """Try both ways on these batches, and undo the steps. Only the timing is remembered."""
+        eager = functools.partial(self._step.update, batches, canvas)
+        graph = functools.partial(self._replay, batches, canvas)
+        if fault := tuning.fault_of(lambda: self._effects(graph), self._effects(eager), _TOLERANCE):
+            tuning.report_fallback(_SUBJECT, fault)
+            return False
+        if current_backend() == "fused":
+            return True
         parameters = sum(p.numel() for p in self._step.model.parameters() if p.requires_grad)
         images = f"{len(batches)} x {len(batches[0].labels)} images of {canvas[0]} x {canvas[1]}"
-        key = f"training step: {parameters} parameters, {images}, {self._step.dtype}"
-        winner = tuning.choose(self._device, key, lambda: trials, _TOLERANCE, time_without_undoing)
-        return winner == _GRAPH
+        key = f"{_SUBJECT}: {parameters} parameters, {images}, {self._step.dtype}"
+        ways = {tuning.TORCH: _for_timing(eager), _GRAPH: _for_timing(graph)}
+        with self._step.undone():
+            return tuning.choose(self._device, key, lambda: ways, 0, tuning.wall_time) == _GRAPH
 
-    def _trial(self, take_step: Callable[[], Tensor]) -> tuning.Candidate:
-        """Gives a step's losses, and its changes by kind: to the weights, the momenta and so on."""
+    def _effects(self, take_step: Callable[[], Tensor]) -> list[Tensor]:
+        """A step's losses, and its changes by kind: to the weights, the momenta and so on."""
+        with self._step.undone() as before:
+            losses = take_step()
+            changes = defaultdict(list)
+            for name, tensor in self._step.changing_tensors().items():
+                kind = re.split(r"[./]", name)[-1]
+                changes[kind].append((tensor - before[name]).flatten())
+        return [losses, *map(torch.cat, changes.values())]
 
-        def trial() -> list[Tensor]:
-            with self._step.undone() as before:
-                losses = take_step()
-                changes = defaultdict(list)
-                for name, tensor in self._step.changing_tensors().items():
-                    kind = re.split(r"[./]", name)[-1]
-                    changes[kind].append((tensor - before[name]).flatten())
-            return [losses, *map(torch.cat, changes.values())]
 
-        return trial
+def _for_timing(take_step: Callable[[], Tensor]) -> tuning.Candidate:
+    """A candidate with no results to compare, since each of its steps starts from new weights."""
+
+    def candidate() -> list[Tensor]:
+        take_step()
+        return []
+
+    return candidate
 
 
 def _pad_targets(batch: RawBatch, slots: int) -> RawBatch:

@@ -86,7 +86,7 @@ def train(
             group,
             extra_loss,
             pretrained=network.pretrained_parameters() if config.weights is None else (),
-            may_have_unused_parameters=runs_users_code,
+            runs_users_code=runs_users_code,
         )
         if history:
             _resume(step, checkpoint, config)

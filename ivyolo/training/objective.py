@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ivyolo.model import IVYOLO, Predictions
 from ivyolo.training.config import Recipe
 from ivyolo.training.loss import PARTS, detection_loss
+from ivyolo.training.weight_casts import cast_convolutions
 
 
 class ForwardPass(NamedTuple):
@@ -35,6 +36,7 @@ class Objective(nn.Module):
         self.network = network
         self.extra_loss = extra_loss
         self.loss_names = PARTS if extra_loss is None else (*PARTS, "extra")
+        self.casts_together = False  # whether to cast the weights in few launches, for a GPU
         self._recipe, self._dtype = recipe, dtype
 
     def forward(self, images: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
@@ -45,7 +47,11 @@ class Objective(nn.Module):
         # Casts that autocast kept from one call to the next would go stale in a CUDA graph.
         autocast = torch.autocast(images.device.type, self._dtype, mixed, cache_enabled=False)
         with autocast:
-            predictions = self.network(visible, infrared)
+            if mixed and self.casts_together:
+                weights = cast_convolutions(self.network, self._dtype)
+                predictions = torch.func.functional_call(self.network, weights, (visible, infrared))
+            else:
+                predictions = self.network(visible, infrared)
         strides = self.network.config.strides
         losses = detection_loss(predictions, boxes, labels, images.shape[2:], strides, self._recipe)
         if self.extra_loss is None:

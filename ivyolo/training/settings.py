@@ -50,7 +50,8 @@ def settings_to_json(config: TrainConfig) -> dict[str, Any]:
 def _resumed(config: TrainConfig, path: Path) -> TrainConfig:
     try:
         values = format_1.migrate_settings(read_json(path))
-        began = TrainConfig(**values | {"recipe": Recipe(**values["recipe"])})
+        values["recipe"] = Recipe(**values["recipe"])
+        began = TrainConfig(**values)
     except (KeyError, TypeError) as error:
         raise InputError(f"{path}: not the settings of a run ({error})") from None
 

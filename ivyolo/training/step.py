@@ -37,7 +37,7 @@ class TrainStep:
         group: ProcessGroup,
         extra_loss: ExtraLoss | None = None,
         pretrained: Iterable[Tensor] = (),
-        may_have_unused_parameters: bool = False,
+        runs_users_code: bool = False,
     ) -> None:
         device = group.device
         self.model, self.group, self.dtype = model, group, dtype
@@ -47,7 +47,11 @@ class TrainStep:
         self._parameters = [p for p in self.objective.parameters() if p.requires_grad]
         if not self._parameters:
             raise InputError("every parameter is frozen, so there is nothing to train")
-        self._parallel_objective = group.wrap(self.objective, may_have_unused_parameters)
+        # The user's code may leave parameters unused, or read them in float32.
+        self.objective.casts_together = not (runs_users_code or self._parameters[0].is_cpu)
+        self._parallel_objective = group.wrap(
+            self.objective, find_unused_parameters=runs_users_code
+        )
 
         self.optimizer = MuonAdamW(
             parameter_groups(self.objective, recipe, pretrained),

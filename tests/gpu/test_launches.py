@@ -118,4 +118,4 @@ def test_a_step(batch_and_canvas, fake, monkeypatch):
     take_step, _ = fake_step(torch.device("cpu"), torch.bfloat16, batch_and_canvas)
     with Counter() as counter:
         take_step()
-    assert counter.counts.total() <= 1450, counter.counts
+    assert counter.counts.total() <= 1200, counter.counts

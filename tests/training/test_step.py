@@ -46,6 +46,17 @@ def test_two_passes_make_one_step_with_their_mean_gradient(tiny):
     torch.testing.assert_close(*states)
 
 
+def test_casting_the_weights_together_changes_nothing(tiny):
+    states = []
+    for together in (False, True):
+        torch.manual_seed(0)
+        step, batch, canvas = step_and_batch(tiny, dtype=torch.bfloat16, **NARROW)
+        step.objective.casts_together = together
+        step([batch], canvas, 1e-3, 0.9)
+        states.append(step.state())
+    assert_equal(*states)
+
+
 def test_the_ema_is_torchs_with_a_growing_window():
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3, affine=False))
     ours = EMA(model, window=0.5, device=torch.device("cpu"))

@@ -99,9 +99,11 @@ def edges_on(visible: np.ndarray, infrared: np.ndarray) -> np.ndarray:
     thermal = cv2.normalize(infrared, np.empty_like(infrared), 0, 255, cv2.NORM_MINMAX)
     smooth = cv2.GaussianBlur(thermal, (0, 0), _zoom(size_of(thermal)))
     strong = float(np.percentile(np.hypot(*cv2.spatialGradient(smooth)), 93))
-    brightened = np.sqrt(visible * np.float32(255)).astype(np.uint8)  # for night frames
-    brightened[cv2.Canny(smooth, strong / 2, strong, L2gradient=True) > 0] = _colour(0)
-    return np.hstack([brightened, cv2.cvtColor(thermal, cv2.COLOR_GRAY2RGB)])
+    # Equalised, so that night frames show, and dimmed, so that the edges stand out.
+    backdrop = cv2.equalizeHist(cv2.cvtColor(visible, cv2.COLOR_RGB2GRAY)) // 4 * 3
+    outlined = cv2.cvtColor(backdrop, cv2.COLOR_GRAY2RGB)
+    outlined[cv2.Canny(smooth, strong / 2, strong, L2gradient=True) > 0] = _colour(0)
+    return np.hstack([outlined, cv2.cvtColor(thermal, cv2.COLOR_GRAY2RGB)])
 
 
 def video_panel(size: Size) -> Size:

@@ -1,7 +1,7 @@
 """Decoding a video file, a stream or a camera with PyAV."""
 
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Video:
         self.address, self.camera = address, camera
         self.name = shown(address) + (f" ({camera})" if is_url(address) else "")
         self._container = open_container(address, self.name)
-        self._stream: Any = self._container.streams.best("video")
+        self._stream = cast(Any, self._container.streams.best("video"))
         if self._stream is None:
             self.close()
             raise InputError(f"{self.name}: cannot be opened as a video, since it holds no picture")
@@ -127,18 +127,20 @@ class Video:
                 losses.add(f"damaged {self.camera} frames", detail, damage.blemished)
 
     def pixels(self, frame: "VideoFrame") -> np.ndarray:
-        """Grey or RGB, upright, at the video's own depth. Raw values are not rescaled."""
-        components = frame.format.components
-        bits, name = components[0].bits, frame.format.name
-        if name.startswith("gray") and 8 < bits <= 16 and not name.startswith("grayf"):
-            dtype = ">u2" if frame.format.is_big_endian else "<u2"
-            rows = np.frombuffer(frame.planes[0], dtype).reshape(frame.height, -1)  # type: ignore[call-overload]
-            image = rows[:, : frame.width].astype(np.uint16)
-        elif name.startswith("grayf"):
+        """Grey or RGB, upright. Infrared keeps its depth, and raw values are not rescaled."""
+        bits, name = frame.format.components[0].bits, frame.format.name
+        is_infrared = self.camera == "infrared"
+        if name.startswith("grayf"):
             image = frame.to_ndarray()
+        elif name.startswith("gray") and (bits == 16 or (is_infrared and 8 < bits < 16)):
+            dtype = ">u2" if frame.format.is_big_endian else "<u2"
+            image = _plane(frame.planes[0], dtype).astype(np.uint16)
         else:
-            is_grey = name == "gray" or (self.camera == "infrared" and _is_colourless(frame))
-            target = "rgb48le" if bits > 8 else "gray" if is_grey else "rgb24"
+            target = "rgb24"
+            if is_infrared and bits > 8:
+                target = "rgb48le"
+            elif name == "gray" or (is_infrared and _is_colourless(frame)):
+                target = "gray"
             image = self._reformatter.reformat(frame, format=target).to_ndarray()
         image = np.rot90(image, round(frame.rotation / 90))
         self.size = image.shape[1], image.shape[0]
@@ -212,11 +214,12 @@ class Video:
         return float((stream.duration or 0) * stream.time_base) if stream.frames else 0
 
 
+def _plane(plane: Any, dtype: str) -> np.ndarray:
+    return np.frombuffer(plane, dtype).reshape(plane.height, -1)[:, : plane.width]
+
+
 def _is_colourless(frame: "VideoFrame") -> bool:
     if frame.format.name not in ("yuv420p", "yuvj420p"):
         return False
-    for plane in frame.planes[1:3]:
-        chroma = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]  # type: ignore[call-overload]
-        if chroma.min() < 125 or chroma.max() > 131:
-            return False
-    return True
+    chromas = (_plane(plane, "u1") for plane in frame.planes[1:3])
+    return all(chroma.min() >= 125 and chroma.max() <= 131 for chroma in chromas)

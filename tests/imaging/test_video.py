@@ -79,6 +79,12 @@ def test_raw_video_keeps_its_depth_and_its_values(tmp_path, name, codec, pixels)
     assert np.array_equal(fixed, (RAMP - 700).clip(0, 255))
 
 
+def test_a_dark_visible_video_of_10_bits_stays_dark(tmp_path):
+    path = encode(tmp_path / "a.mkv", flat([30]), pixels="yuv420p10le")
+    # FFmpeg's fast conversion loses two levels. Taken for 14 bits, the frame would be at 120.
+    assert levels(read(path, None)[0])[0][0] in range(28, 33)
+
+
 def test_false_colour_and_rotation(tmp_path):
     grey = np.tile(np.linspace(0, 255, 96), (64, 1)).astype(np.uint8)
     coloured = cv2.applyColorMap(grey, cv2.COLORMAP_JET)[..., ::-1].copy()

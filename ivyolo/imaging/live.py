@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ivyolo.errors import InputError
+from ivyolo.imaging.files import Size
 from ivyolo.imaging.frames import Converter, FramePair
 from ivyolo.imaging.video import Video
 
@@ -46,6 +47,11 @@ class _Camera:
                 self.video.camera, self.video.pixels(frame), self.video.name
             )
         return self._image if now - self.newest_time < STALE_AFTER else None
+
+    @property
+    def size(self) -> Size | None:
+        """Of its frames. Some streams tell it only with the first one."""
+        return self.video.size if all(self.video.size) else None
 
     def close(self) -> None:
         self._closed.set()
@@ -110,5 +116,5 @@ def live_pairs(
                 latest = newest_time()
             visible, infrared = (camera.newest(latest) if camera else None for camera in cameras)
             if visible is not None or infrared is not None:
-                sizes = tuple(camera.video.size if camera else None for camera in cameras)
+                sizes = tuple(camera.size if camera else None for camera in cameras)
                 yield FramePair(str(number), visible, infrared, latest - start, rate, sizes)

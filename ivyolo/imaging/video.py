@@ -115,7 +115,9 @@ class Video:
                 yield time, frame
             if not damage.frames:
                 raise InputError(f"{self.name}: holds no frame that can be read")
-            damage.add_end(missed=round((self._stated_length() - last) * self.rate) - 1)
+            # Where the rate varies, the last frame may be shown for long.
+            end = last + max(1 / self.rate, float((frame.duration or 0) * self._stream.time_base))
+            damage.add_end(missed=round((self._stated_length() - end) * self.rate))
         finally:
             if damage.lost:
                 detail = (

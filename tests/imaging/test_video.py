@@ -59,6 +59,20 @@ def test_a_gap_in_one_video_drops_nothing_of_the_other(tmp_path, offset):
     assert "lost visible frames" not in lost  # a varying rate is no damage
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_last_frame_that_is_shown_for_long_is_no_damage(tmp_path, name):
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream("mpeg4", 10)
+        for index, image in enumerate(flat(range(20))):
+            frame = av.VideoFrame.from_ndarray(image, format="gray")
+            frame.pts = index
+            (packet,) = stream.encode(frame)
+            packet.duration = 1 if index < 19 else 30
+            container.mux(packet)
+    pairs, lost = read(tmp_path / name, None)
+    assert (len(pairs), lost) == (20, {})
+
+
 @pytest.mark.parametrize("name", ["b.avi", "b.mkv", "b.ts", "b.h264", "b.mov", "b.flv"])
 def test_b_frames_shift_nothing(tmp_path, name):
     frames = flat(range(20, 240, 14))

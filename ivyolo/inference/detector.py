@@ -1,5 +1,6 @@
 """From a pair of images to the objects in it."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,14 +11,15 @@ from typing import Any, overload
 import torch
 
 from ivyolo._support.files import AnyPath
+from ivyolo._support.prefetch import prefetch
 from ivyolo.errors import InputError, require_packages
+from ivyolo.imaging.frames import FramePair
 from ivyolo.imaging.images import ImageLike
 from ivyolo.imaging.losses import Losses
 from ivyolo.inference import streams
 from ivyolo.inference.call_settings import (
     CONFIDENCE,
     IOU,
-    MAX_DETECTIONS,  # noqa: F401
     CallSettings,
     Classes,
     Confidence,
@@ -32,7 +34,7 @@ from ivyolo.inference.onnx_engine import OnnxEngine
 from ivyolo.inference.onnx_file import OnnxFile
 from ivyolo.inference.pairs import Pair, check_cameras, load_pair
 from ivyolo.inference.runner import Runner
-from ivyolo.inference.sources import FramePair, open_sources
+from ivyolo.inference.sources import open_sources
 from ivyolo.inference.weights_info import WeightsInfo
 from ivyolo.model import IVYOLO
 from ivyolo.model.checkpoint import Checkpoint
@@ -228,11 +230,17 @@ class Detector:
         are_lists = isinstance(visible, list | tuple) and isinstance(infrared, list | tuple)
         if not are_lists or len(visible) != len(infrared):
             raise InputError("visible and infrared must be two images, or two lists of one length")
-        pairs = (
-            self._load(visible[index], infrared[index], settings, f"pair {index} of the lists")
-            for index in range(len(visible))
-        )
-        return self._runner.detect_many(pairs, settings)
+
+        def load(index: int) -> Pair:
+            return self._load(
+                visible[index], infrared[index], settings, f"pair {index} of the lists"
+            )
+
+        indices = range(len(visible))
+        if self.engine.device.type == "cpu":  # whose cores are needed for the network
+            return self._runner.detect_many(map(load, indices), settings)
+        with contextlib.closing(prefetch(load, indices, depth=self.batch_size)) as pairs:
+            return self._runner.detect_many(pairs, settings)
 
     def stream(
         self,
@@ -265,7 +273,7 @@ class Detector:
             visible, infrared, offset, levels=settings.inputs.thermal, losses=counted
         )
         follow = streams.track_in_frames if track else streams.detect_in_frames
-        stream = follow(self._runner, frames, settings, 1 if live else self.batch_size, counted)
+        stream = follow(self._runner, frames, settings, live, counted)
         return streams.logging_losses(stream, counted) if losses is None else stream
 
     def _settings(

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,6 +76,11 @@ class Engine(abc.ABC):
     def network(self, images: Tensor) -> Output:
         """Run the network on what ``prepare`` gave."""
 
+    def stack(self, images: Sequence[np.ndarray]) -> Tensor:
+        """Packed images ``[H, W, 4]`` of one shape, as a contiguous batch for ``__call__``."""
+        batch = np.ascontiguousarray(images[0])[None] if len(images) == 1 else np.stack(images)
+        return torch.from_numpy(batch)
+
     def prepare(self, packed: Tensor) -> Tensor:
         """Resize, pad and scale packed images to the network's input ``[B, 4, H, W]``."""
         return network_input(packed, self.image_size, self.dtype)
@@ -103,9 +109,9 @@ def select(output: Output, limits: Limits) -> Selection:
     class_count = scores.shape[2]
     scores = scores.flatten(1)
     candidate_counts = (scores > threshold).count_nonzero(1)
-    count = torch.sym_min(limits.max_candidates, scores.shape[1])
-    max_kept = limits.max_kept
-    if not torch.compiler.is_exporting():  # an exported graph has results of a fixed size
+    count, max_kept = limits.max_candidates, limits.max_kept
+    if not torch.compiler.is_exporting():  # there the caller pads the anchors to `count` or more
+        count = min(count, scores.shape[1])
         if scores.is_cpu:
             count = max(1, min(count, int(candidate_counts.max())))
         max_kept = min(max_kept, count)

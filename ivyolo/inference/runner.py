@@ -3,10 +3,9 @@
 import itertools
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ivyolo.imaging.images import size_of
@@ -51,7 +50,7 @@ class Runner:
         def inputs() -> Iterator[Tensor]:
             for batch in _batches_of_one_shape(pairs, self.batch_size):
                 started.append(batch)
-                yield _stack([pair.packed for pair in batch.values()])
+                yield self.engine.stack([pair.packed for pair in batch.values()])
 
         results = {}
         for selection in self.engine.map(inputs(), settings.limits):
@@ -74,7 +73,7 @@ class Runner:
             )
 
     def _detect_whole(self, packed: np.ndarray, limits: Limits) -> Objects:
-        return self._unpack(self.engine(_stack([packed]), limits), packed, limits)[0]
+        return self._unpack(self.engine(self.engine.stack([packed]), limits), packed, limits)[0]
 
     def _detect_in_tiles(self, packed: np.ndarray, settings: CallSettings) -> Objects:
         assert settings.tile_size is not None
@@ -83,7 +82,9 @@ class Runner:
         crops = [packed[top:bottom, left:right] for left, top, right, bottom in tiles]
         # A batch of large tiles is kept to the memory that a batch of whole frames may take.
         step = max(1, min(self.batch_size, _MAX_WAITING_PIXELS // settings.tile_size**2))
-        batches = (_stack(crops[start : start + step]) for start in range(0, len(crops), step))
+        batches = (
+            self.engine.stack(crops[start : start + step]) for start in range(0, len(crops), step)
+        )
         in_tiles = itertools.chain.from_iterable(
             self._unpack(selection, crops[0], limits)
             for selection in self.engine.map(batches, limits)
@@ -136,8 +137,3 @@ def _batches_of_one_shape(pairs: Iterable[Pair], batch_size: int) -> Iterator[di
             waiting.clear()
             waiting_pixels = 0
     yield from waiting.values()
-
-
-def _stack(images: Sequence[np.ndarray]) -> Tensor:
-    batch = np.ascontiguousarray(images[0])[None] if len(images) == 1 else np.stack(images)
-    return torch.from_numpy(batch)

@@ -4,13 +4,17 @@ import contextlib
 import logging
 from collections.abc import Generator, Iterable, Iterator
 
+import torch
+
+from ivyolo._support.prefetch import prefetch
 from ivyolo.errors import InputError
+from ivyolo.imaging.frames import FramePair
 from ivyolo.imaging.losses import Losses
 from ivyolo.inference.call_settings import CallSettings
 from ivyolo.inference.detections import Detections
 from ivyolo.inference.pairs import Pair, load_pair
+from ivyolo.inference.plan.engine import PlanEngine
 from ivyolo.inference.runner import Runner
-from ivyolo.inference.sources import FramePair
 from ivyolo.model.input_settings import InputSettings
 
 log = logging.getLogger(__name__)
@@ -23,22 +27,33 @@ def detect_in_frames(
     runner: Runner,
     frames: Generator[FramePair, None, None],
     settings: CallSettings,
-    batch_size: int,
+    live: bool,
     losses: Losses,
 ) -> Stream:
     """Each usable frame with its detections. The others are counted in ``losses``."""
-    with contextlib.closing(frames):
-        loaded = _load_frames(frames, settings, runner.info.cameras, losses)
-        for batch in _consecutive_batches(loaded, batch_size):
-            results = runner.detect_many([pair for _, pair in batch], settings)
-            yield from zip([frame for frame, _ in batch], results, strict=True)
+
+    def detect(batch: list[tuple[FramePair, Pair]]) -> list[tuple[FramePair, Detections]]:
+        results = runner.detect_many([pair for _, pair in batch], settings)
+        return list(zip([frame for frame, _ in batch], results, strict=True))
+
+    loaded = _load_frames(frames, settings, runner.info.cameras, losses)
+    batches = _consecutive_batches(loaded, 1 if live else runner.batch_size)
+    # The plan gives up the threads that decoding and drawing interrupt. Two batches at once keep
+    # the cores busy all the same.
+    if isinstance(runner.engine, PlanEngine) and torch.get_num_threads() > 1 and not live:
+        detected = prefetch(detect, batches, depth=3, workers=2)
+    else:
+        detected = (detect(batch) for batch in batches)
+    with contextlib.closing(frames), contextlib.closing(detected):
+        for results in detected:
+            yield from results
 
 
 def track_in_frames(
     runner: Runner,
     frames: Generator[FramePair, None, None],
     settings: CallSettings,
-    batch_size: int,
+    live: bool,
     losses: Losses,
 ) -> Stream:
     """As :func:`detect_in_frames`, with ``track_ids``."""
@@ -46,9 +61,7 @@ def track_in_frames(
 
     lowered = settings._replace(limits=with_weak_detections(settings.limits), warn_truncated=False)
     tracker = None
-    with contextlib.closing(
-        detect_in_frames(runner, frames, lowered, batch_size, losses)
-    ) as stream:
+    with contextlib.closing(detect_in_frames(runner, frames, lowered, live, losses)) as stream:
         for frame, detections in stream:
             tracker = tracker or Tracker(settings.limits, frame.rate)
             tracked = tracker.update(detections, frame.time)
@@ -82,7 +95,7 @@ def _load_frames(
                 inputs,
                 cameras=cameras,
                 subject=f"frame {frame.name}" if is_timed else frame.name,
-                usual_sizes=getattr(frame, "sizes", (None, None)),
+                usual_sizes=frame.sizes,
             )
         except InputError as error:
             # Two videos or cameras keep their sizes, so their first pair speaks for the rest.

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from ivyolo import Detector
@@ -23,3 +25,11 @@ def samples(scenes):
 @pytest.fixture(scope="session")
 def sample(samples):
     return max(samples, key=lambda sample: len(sample.boxes))
+
+
+@pytest.fixture(scope="module")
+def without_debug_logs():
+    """pytest's log handlers make torch format its traces, which slows an export severalfold."""
+    logging.disable(logging.DEBUG)
+    yield
+    logging.disable(logging.NOTSET)

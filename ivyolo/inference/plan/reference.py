@@ -18,11 +18,13 @@ class ReferenceNetwork(nn.Module):
 
     With ``ranges`` it is the int8 network: activations and weights are rounded to their levels,
     and the arithmetic is float32. In an ONNX export that rounding becomes QuantizeLinear and
-    DequantizeLinear, which runtimes turn into integer arithmetic.
+    DequantizeLinear, which runtimes turn into integer arithmetic. ``symmetric`` replaces the plan's
+    unsigned activations by signed ones with a zero point of 0, the only kind that TensorRT takes.
     """
 
-    def __init__(self, graph: Graph, ranges: Ranges | None = None) -> None:
+    def __init__(self, graph: Graph, ranges: Ranges | None = None, symmetric: bool = False) -> None:
         super().__init__()
+        self._symmetric = symmetric
         self._graph = graph
         self._levels = {} if ranges is None else activation_levels(graph, ranges)
         self.nodes = nn.ModuleList(
@@ -43,7 +45,7 @@ class ReferenceNetwork(nn.Module):
         def store(feature_map: FeatureMap, x: Tensor) -> None:
             if observe:
                 observe(feature_map, x)
-            maps[feature_map] = _rounded(x, self._levels.get(feature_map))
+            maps[feature_map] = self._rounded(x, feature_map)
 
         def read(value: Value) -> Tensor:
             pieces = []
@@ -57,7 +59,7 @@ class ReferenceNetwork(nn.Module):
                     del maps[part.map]
             x = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
             # This changes no value, but a runtime looks for levels right before a convolution.
-            return x if value.whole_map else _rounded(x, self._levels.get(value.parts[0].map))
+            return x if value.whole_map else self._rounded(x, value.parts[0].map)
 
         store(graph.image, torch.cat((visible, infrared), dim=1))
         for node, module in zip(graph.nodes, self.nodes, strict=True):
@@ -75,6 +77,15 @@ class ReferenceNetwork(nn.Module):
             by_anchor([read(value) for value in graph.box_logits]),
             anchor_points(visible.shape[2:], strides, visible.device),
         )
+
+    def _rounded(self, x: Tensor, feature_map: FeatureMap) -> Tensor:
+        levels = self._levels.get(feature_map)
+        if levels is None:
+            return x
+        if not self._symmetric:
+            return _quantized(x, levels, torch.uint8)
+        extent = levels.scale * max(levels.zero, 255 - levels.zero)
+        return _quantized(x, Levels(extent / 127), torch.int8)
 
 
 class _Filter(nn.Module):
@@ -116,13 +127,15 @@ def _onnx(
     return torch.onnx.ops.symbolic(operator, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
 
 
-def _rounded(x: Tensor, levels: Levels | None) -> Tensor:
-    if levels is None:
-        return x
+def _quantized(x: Tensor, levels: Levels, dtype: torch.dtype) -> Tensor:
+    """``x`` rounded to the nearest value that ``dtype`` holds at these levels."""
     if not torch.onnx.is_in_onnx_export():
-        return torch.fake_quantize_per_tensor_affine(x, levels.scale, levels.zero, 0, 255)
-    scale, zero = torch.tensor(levels.scale), torch.tensor(levels.zero, dtype=torch.uint8)
-    quantized = _onnx("QuantizeLinear", (x, scale, zero), torch.uint8)
+        bounds = torch.iinfo(dtype)
+        return torch.fake_quantize_per_tensor_affine(
+            x, levels.scale, levels.zero, bounds.min, bounds.max
+        )
+    scale, zero = torch.tensor(levels.scale), torch.tensor(levels.zero, dtype=dtype)
+    quantized = _onnx("QuantizeLinear", (x, scale, zero), dtype)
     return _onnx("DequantizeLinear", (quantized, scale, zero), torch.float32)
 
 

@@ -64,7 +64,7 @@ def main(arguments: argparse.Namespace, cache: Path) -> None:
         if re.search(arguments.only, title(entry)) and (entry.headline or not arguments.quick)
     ]
     if arguments.seconds:
-        entries.sort(key=lambda entry: not entry.headline)
+        entries.sort(key=lambda entry: (not entry.headline, entry.slow))
 
     print(report.machine(device), end="\n\n", flush=True)
     results = []

@@ -276,7 +276,9 @@ def entries(options: Options) -> Iterator[Entry]:
             for batch in (1, 32):
                 races = functools.partial(on_a_gpu, options, batch, compiled)
                 name = f"batch {batch}" + " beside torch.compile" * compiled
-                yield Entry("detector", name, races, headline=not compiled or batch == 1)
+                yield Entry(
+                    "detector", name, races, headline=not compiled or batch == 1, slow=compiled
+                )
         return
     yield Entry("detector", "scale n", functools.partial(like_for_like, options), headline=True)
     capped = functools.partial(like_for_like, options, ", all capped at AVX2")

@@ -122,7 +122,11 @@ def in_openvino(
         if not quantized.exists():
             nncf = optional("nncf")
             nncf.set_log_level(50)
-            model = nncf.quantize(model, nncf.Dataset([floats]), subset_size=1)
+            # Correcting the biases takes minutes, and changes no time.
+            no_correction = nncf.AdvancedQuantizationParameters(disable_bias_correction=True)
+            model = nncf.quantize(
+                model, nncf.Dataset([floats]), subset_size=1, advanced_parameters=no_correction
+            )
             openvino.save_model(model, quantized, compress_to_fp16=False)
         model = core.read_model(quantized)
 

@@ -48,6 +48,7 @@ class Entry:
     name: str
     races: Callable[[], Iterator[Race]]
     headline: bool = False  # runs first
+    slow: bool = False  # takes minutes to build, so it runs after the other headlines
     environment: dict[str, str] = field(default_factory=dict)  # if any, it gets its own process
 
 

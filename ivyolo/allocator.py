@@ -1,24 +1,9 @@
 """Steering the process's memory management where its defaults cost much time."""
 
-import contextlib
 import ctypes
-import gc
 import platform
-from collections.abc import Iterator
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For parsing: Python would otherwise walk all that is read so far, again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def expect_large_blocks() -> None:

@@ -14,10 +14,6 @@ InferencePrecision = Annotated[
 ImageSize = Annotated[int | None, Option(help="The long side in pixels. [default: as trained]")]
 Iou = Annotated[float | None, Option(help="The IoU above which NMS drops a box. [default: 0.5]")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Homography = Annotated[
-    str | None,
-    Option(help="Visible pixels to infrared ones: nine numbers, or a file from `register`."),
-]
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ namespace {
 struct Simd {
   typedef float Vector __attribute__((vector_size(32)));
   typedef int32_t Integers __attribute__((vector_size(32)));
-  static constexpr int kTilePixels = 6, kTileGroups = 1;
+  static constexpr int kTilePixels = 6, kTileGroups = 1, kPiecePixels = 3;
   static constexpr bool kHasBFloat16 = false, kHasSiluTable = false;
 
   template <Element kElement>
@@ -40,8 +40,9 @@ struct Simd {
 
   template <Element kElement>
   IVYOLO_INLINE static void store_tile(const char* const* pixels, int at,
-                                       const Vector (&ys)[kTilePixels]) {
-    for (int p = 0; p < kTilePixels; ++p) store<kElement>(const_cast<char*>(pixels[p]) + at, ys[p]);
+                                       const Vector (&ys)[kPiecePixels]) {
+    for (int p = 0; p < kPiecePixels; ++p)
+      store<kElement>(const_cast<char*>(pixels[p]) + at, ys[p]);
   }
 
   // Its registers are too few and too short for one.
@@ -85,7 +86,10 @@ struct Simd {
   }
 };
 
+// clang-format off: the order matters
 #include "cpu/plan/tiles.h"
+#include "cpu/plan/steps.h"
+// clang-format on
 
 }  // namespace
 

@@ -17,7 +17,7 @@ namespace {
 struct Simd {
   typedef float Vector __attribute__((vector_size(64)));
   typedef int32_t Integers __attribute__((vector_size(64)));
-  static constexpr int kTilePixels = 8, kTileGroups = 3;
+  static constexpr int kTilePixels = 8, kTileGroups = 3, kPiecePixels = 4;
   static constexpr bool kHasBFloat16 = true, kHasSiluTable = true;
 
   template <Element kElement>
@@ -50,11 +50,11 @@ struct Simd {
   // Stores each pixel's vector `at` bytes past its address. Bytes are packed four pixels at once.
   template <Element kElement>
   IVYOLO_INLINE static void store_tile(const char* const* pixels, int at,
-                                       const Vector (&ys)[kTilePixels]) {
+                                       const Vector (&ys)[kPiecePixels]) {
     const auto address = [&](int p) { return const_cast<char*>(pixels[p]) + at; };
     if constexpr (kElement == Element::kUint8) {
       const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-      for (int p = 0; p < kTilePixels; p += 4) {
+      for (int p = 0; p < kPiecePixels; p += 4) {
         const __m512i packed = _mm512_packus_epi16(
             _mm512_packs_epi32(_mm512_cvtps_epi32(ys[p]), _mm512_cvtps_epi32(ys[p + 1])),
             _mm512_packs_epi32(_mm512_cvtps_epi32(ys[p + 2]), _mm512_cvtps_epi32(ys[p + 3])));
@@ -65,7 +65,7 @@ struct Simd {
         _mm_storeu_si128((__m128i*)address(p + 3), _mm512_extracti32x4_epi32(bytes, 3));
       }
     } else {
-      for (int p = 0; p < kTilePixels; ++p) store<kElement>(address(p), ys[p]);
+      for (int p = 0; p < kPiecePixels; ++p) store<kElement>(address(p), ys[p]);
     }
   }
 
@@ -131,7 +131,10 @@ struct Simd {
   }
 };
 
+// clang-format off: the order matters
 #include "cpu/plan/tiles.h"
+#include "cpu/plan/steps.h"
+// clang-format on
 
 }  // namespace
 

@@ -18,21 +18,22 @@ IVYOLO_INLINE void decode(const Boxes& step, const Level& level, int64_t anchor,
                           const float* logits, float* weights, float* box) {
   const int bins = step.bins;
   for (int side = 0; side < 4 * bins; side += bins) {
-    const float highest = *std::max_element(logits + side, logits + side + bins);
+    float highest = logits[side];
+#pragma omp simd reduction(max : highest)
+    for (int i = 0; i < bins; ++i) highest = at_least(logits[side + i], highest);
     IVYOLO_FOR_LANES(i, bins) weights[side + i] = logits[side + i] - highest;
   }
   IVYOLO_FOR_LANES(i, 4 * bins) {
     const float share = sigmoid(weights[i]);  // at most a half, so this is exp() to full precision
     weights[i] = share / (1 - share);
   }
-  float totals[4] = {}, sides[4] = {};  // left, top, right, bottom
-  for (int i = 0; i < bins; ++i) {
-    for (int side = 0; side < 4; ++side) {
-      totals[side] += weights[side * bins + i];
-      sides[side] += weights[side * bins + i] * i;
-    }
+  float sides[4];  // left, top, right, bottom
+  for (int side = 0; side < 4; ++side, weights += bins) {
+    float total = 0, moment = 0;
+#pragma omp simd reduction(+ : total, moment)
+    for (int i = 0; i < bins; ++i) total += weights[i], moment += weights[i] * i;
+    sides[side] = moment / total * level.stride;
   }
-  for (int side = 0; side < 4; ++side) sides[side] *= level.stride / totals[side];
 
   const float angle = step.rotated ? logits[4 * bins] : 0;
   const float cos = std::cos(angle), sin = std::sin(angle);
@@ -125,6 +126,11 @@ void Selection::keep_boxes(const Boxes& step, const Call& call) {
       const Candidate& candidate = candidates_[i];
       while (candidate.anchor >= past(*level)) ++level;
       const float* logits = in_arena<float>(call, step.logits) + candidate.anchor * step.channels;
+      if (i + 4 < count) {  // the other threads wrote most of these
+        const float* later =
+            logits + (candidates_[i + 4].anchor - candidate.anchor) * step.channels;
+        for (int64_t at = 0; at < step.channels; at += kGroup) __builtin_prefetch(later + at);
+      }
       decode(step, *level, candidate.anchor, logits, weights.data(), &boxes[5 * i]);
       scores[i] = candidate.score;
       labels[i] = candidate.label;

@@ -12,6 +12,8 @@ using Vector = Simd::Vector;
 constexpr int kPixels = Simd::kTilePixels;
 constexpr int kPerGroup = kGroup * sizeof(float) / sizeof(Vector);  // vectors
 constexpr int kMaxVectors = Simd::kTileGroups * kPerGroup;
+// A tile is finished in pieces: one vector of channels for a few pixels.
+constexpr int kPiecePixels = Simd::kPiecePixels, kPiecesPerVector = kPixels / kPiecePixels;
 using Sums = Vector[kMaxVectors][kPixels];
 
 template <Element kElement>
@@ -60,8 +62,10 @@ struct Block {
   float residual_scale, out_scale, out_zero;
 };
 
-template <Element kElement, int kVectors>
-IVYOLO_INLINE void convolve(const Block& block, int first, Sums& result) {
+// Calls `between(piece)` for each of `pieces` on the way, spread among the first multiply-adds.
+template <Element kElement, int kVectors, class Between>
+IVYOLO_INLINE void convolve(const Block& block, int first, Sums& result, int pieces,
+                            const Between& between) {
   // A single column of sums cannot hide the multiply-add's latency, so two take turns.
   constexpr int kTurns = kVectors == 1 ? 2 : 1;
   Vector sums[kTurns][kVectors][kPixels];
@@ -89,6 +93,15 @@ IVYOLO_INLINE void convolve(const Block& block, int first, Sums& result) {
       weights += kGroup * kWord;
     };
     if (operand.term_count % kTurns) add_term(sums[0]);
+    if (source == 0) {
+      const int spacing = at_most(operand.term_count / (kTurns * kVectors * kPiecesPerVector), 4);
+      for (int piece = 0; piece < pieces; ++piece) {
+        between(piece);
+        for (int i = 0; i < spacing; ++i) {
+          IVYOLO_UNROLLED(t, kTurns) add_term(sums[t]);
+        }
+      }
+    }
     while (term != end) {
       IVYOLO_UNROLLED(t, kTurns) add_term(sums[t]);
     }
@@ -151,11 +164,14 @@ class Finisher {
     }
   }
 
-  IVYOLO_INLINE void operator()(int first, int v, const Vector (&sums)[kPixels]) const {
+  IVYOLO_INLINE void operator()(int first, const Sums& tile, unsigned piece) const {
+    const int v = piece / kPiecesPerVector, offset = piece % kPiecesPerVector * kPiecePixels;
+    const Vector* sums = tile[v] + offset;
+    first += offset;
     const int at = v * kVectorBytes<kOut>;
     const float residual_scale = block_.residual_scale * block_.out_scale;
-    Vector ys[kPixels];
-    IVYOLO_UNROLLED(p, kPixels) {
+    Vector ys[kPiecePixels];
+    IVYOLO_UNROLLED(p, kPiecePixels) {
       Vector y = sums[p] * scales_[v] + biases_[v];
       if constexpr (kByTable) {
         y = table_(y);
@@ -190,191 +206,36 @@ void run_tiles(const Block& block, int count, Accumulate accumulate) {
   for (int first = 0; first < count; first += kPixels) {
     Sums sums;
     accumulate(block, first, sums);
-    for (int v = 0; v < block.vectors; ++v) finish(first, v, sums[v]);
+    for (int piece = 0; piece < block.vectors * kPiecesPerVector; ++piece)
+      finish(first, sums, piece);
   }
 }
 
-// The commonest filter, a convolution with SiLU and no residual, whose sums stay in registers.
-template <Element kElement, int kVectors>
+// The commonest filter, a convolution with SiLU, in one loop.
+template <Element kElement, int kVectors, bool kResidual>
 void run_silu_tiles(const Block& shared, int count) {
   const Block block = shared;  // a copy, which the stores cannot alias
-  const Finisher<kElement, Activation::kSilu, false> finish(block, kVectors);
-  for (int first = 0; first < count; first += kPixels) {
-    Sums sums;
-    convolve<kElement, kVectors>(block, first, sums);
-    IVYOLO_UNROLLED(v, kVectors) finish(first, v, sums[v]);
+  const Finisher<kElement, Activation::kSilu, kResidual> finish(block, kVectors);
+  constexpr int kPieces = kVectors * kPiecesPerVector;
+  Sums sums;
+  if constexpr (kVectors > 1 && kElement != Element::kFloat32) {
+    // Each tile is finished among the next one's multiply-adds, which leave other units idle.
+    for (int first = 0; first < count; first += kPixels) {
+      const auto finish_last = [&](int piece) __attribute__((always_inline)) {
+        finish(first - kPixels, sums, piece);
+      };
+      convolve<kElement, kVectors>(block, first, sums, first ? kPieces : 0, finish_last);
+    }
+    for (int piece = 0; piece < kPieces; ++piece) finish(count - kPixels, sums, piece);
+  } else {
+    for (int first = 0; first < count; first += kPixels) {
+      convolve<kElement, kVectors>(block, first, sums, 0, [](int) {});
+      IVYOLO_UNROLLED(piece, kPieces) finish(first, sums, piece);
+    }
   }
 }
 
 template <Element kElement, int kVectors>
 void convolve_tile(const Block& block, int first, Sums& result) {
-  convolve<kElement, kVectors>(block, first, result);
-}
-
-// Calls `body` with the number of vectors in a block's groups as a compile-time constant.
-template <class Body>
-IVYOLO_INLINE auto with_vectors(int groups, const Body& body) {
-  if constexpr (Simd::kTileGroups == 3) {
-    if (groups == 3) return body(std::integral_constant<int, 3>{});
-    if (groups == 2) return body(std::integral_constant<int, 2>{});
-  }
-  return body(std::integral_constant<int, kPerGroup>{});
-}
-
-template <Element kElement>
-Accumulate accumulator_for(FilterKind kind, int groups) {
-  if (kind == FilterKind::kDepthwise) return filter_channels<kElement, false>;
-  if (kind == FilterKind::kMaxPool) return filter_channels<kElement, true>;
-  return with_vectors(groups, [](auto n) -> Accumulate { return convolve_tile<kElement, n()>; });
-}
-
-template <Element kOut, bool kResidual>
-auto* runner_for(Activation activation) {
-  if (activation == Activation::kSilu) return run_tiles<kOut, Activation::kSilu, kResidual>;
-  if (activation == Activation::kRelu) return run_tiles<kOut, Activation::kRelu, kResidual>;
-  return run_tiles<kOut, Activation::kNone, kResidual>;
-}
-
-// Calls `body` with the element as a compile-time constant.
-template <class Body>
-IVYOLO_INLINE auto with_element(Element element, const Body& body) {
-  if (element == Element::kUint8) return body(std::integral_constant<Element, Element::kUint8>{});
-  if constexpr (Simd::kHasBFloat16) {
-    if (element == Element::kBFloat16) {
-      return body(std::integral_constant<Element, Element::kBFloat16>{});
-    }
-  }
-  return body(std::integral_constant<Element, Element::kFloat32>{});
-}
-
-// Writes the task's output pixels as row << 16 | column, and repeats the last to fill its tile.
-// Returns their number with the repeats.
-int list_pixels(const Filter& step, const FilterTask& task, const Call& call, uint32_t* pixels) {
-  if (step.pixel_list) {
-    const uint32_t* all = in_arena<PixelList>(call, *step.pixel_list)->items();
-    memcpy(pixels, all + task.first_pixel, task.pixels * sizeof(uint32_t));
-  } else {
-    const int width = step.out.width;
-    uint32_t row = task.first_pixel / width, column = task.first_pixel % width;
-    for (int done = 0; done < task.pixels; ++row, column = 0) {
-      const int count = at_most<int>(width - column, task.pixels - done);
-      IVYOLO_FOR_LANES(i, count) pixels[done + i] = (row << 16 | column) + i;
-      done += count;
-    }
-  }
-  int count = task.pixels;
-  for (; count % kPixels; ++count) pixels[count] = pixels[count - 1];
-  return count;
-}
-
-void locate(const View& view, const char* origin, const uint32_t* pixels, int count,
-            uint32_t stride, const char** addresses) {
-  const uint32_t shift = view.upsampled;
-  const uint64_t row_stride = view.row_stride, pixel_stride = view.pixel_stride;
-  IVYOLO_FOR_LANES(i, count) {
-    const uint32_t row = (pixels[i] >> 16) * stride >> shift;
-    const uint32_t column = (pixels[i] & 0xffff) * stride >> shift;
-    addresses[i] = origin + (row * row_stride + column * pixel_stride);
-  }
-}
-
-void filter(const Filter& step, const FilterTask& task, const Call& call) {
-  alignas(64) uint32_t pixels[kMaxChunk];
-  const int count = list_pixels(step, task, call, pixels);
-  const bool convolves = step.kind == FilterKind::kConvolution;
-  const int size = step.kernel_size, radius = size / 2, sources = int(step.sources.size());
-  const auto first_channel = [&](const View& view) {
-    const int bytes = with_element(view.element, [](auto e) { return kVectorBytes<e()>; });
-    return in_arena(call, view.offset) + task.first_group * kPerGroup * bytes;
-  };
-
-  int term_count = 0;
-  for (const View& view : step.sources) term_count += size * size * (convolves ? view.words : 1);
-  const Workspace work(sources, term_count);
-  int32_t* term = work.terms;
-  Operand* operands = static_cast<Operand*>(alloca(sources * sizeof(Operand)));
-  for (int source = 0; source < sources; ++source) {
-    const View& view = step.sources[source];
-    const int words = convolves ? view.words : 1;
-    operands[source] = {work.addresses + (2 + source) * kMaxChunk, term, size * size * words};
-    const char* origin = convolves ? in_arena(call, view.offset) : first_channel(view);
-    locate(view, origin, pixels, count, step.stride, operands[source].windows);
-    for (int dy = -radius; dy <= radius; ++dy) {
-      for (int dx = -radius; dx <= radius; ++dx, term += words) {
-        const int32_t tap = dy * int32_t(view.row_stride) + dx * int32_t(view.pixel_stride);
-        IVYOLO_FOR_LANES(word, words) term[word] = tap + word * kWord;
-      }
-    }
-  }
-
-  Block block;
-  block.operands = operands;
-  block.operand_count = sources;
-  block.vectors = task.groups * kPerGroup;
-  block.group_stride = int64_t{term_count} * kGroup * kWord;
-  block.weights =
-      reinterpret_cast<const char*>(step.weights + task.first_group * block.group_stride);
-  block.scales = reinterpret_cast<const float*>(step.scales) + task.first_group * kGroup;
-  block.biases = reinterpret_cast<const float*>(step.biases) + task.first_group * kGroup;
-  block.outs = work.addresses;
-  block.residuals = work.addresses + kMaxChunk;
-  block.residual_scale = step.residual_scale;
-  block.out_scale = step.out.scale;
-  block.out_zero = step.out.zero;
-  locate(step.out.view, first_channel(step.out.view), pixels, count, 1, block.outs);
-  if (step.residual) {
-    locate(*step.residual, first_channel(*step.residual), pixels, count, 1, block.residuals);
-  }
-
-  const Element in = step.sources[0].element, out = step.out.view.element;
-  if (convolves && in == out && step.activation == Activation::kSilu && !step.residual) {
-    return with_element(in, [&](auto element) {
-      constexpr Element kElement = element();
-      with_vectors(task.groups, [&](auto n) { run_silu_tiles<kElement, n()>(block, count); });
-    });
-  }
-  const Accumulate accumulate = with_element(
-      in, [&](auto element) { return accumulator_for<element()>(step.kind, task.groups); });
-  const auto run = with_element(out, [&](auto element) {
-    return step.residual ? runner_for<element(), true>(step.activation)
-                         : runner_for<element(), false>(step.activation);
-  });
-  run(block, count, accumulate);
-}
-
-template <Element kOut>
-void convert_row(const Input& step, int row, const Call& call) {
-  constexpr int kBytes = kVectorBytes<Element::kUint8>;
-  char* out = in_arena(call, step.out.view.offset) + int64_t{row} * step.out.view.row_stride;
-  const int64_t filled = row < call.image_height ? int64_t{call.image_width} * 4 : 0;
-  const char* image = reinterpret_cast<const char*>(call.image + row * filled);
-  const float scale = step.out.scale, zero = step.out.zero;
-  for (int at = 0, end = step.out.width * 4; at < end; at += kBytes, out += kVectorBytes<kOut>) {
-    char edge[kBytes];
-    const char* levels = image + at;
-    if (at + kBytes > filled) {
-      for (int i = 0; i < kBytes; ++i) edge[i] = at + i < filled ? levels[i] : char(step.blank);
-      levels = edge;
-    }
-    Simd::store<kOut>(out, Simd::load<Element::kUint8>(levels) * scale + zero);
-  }
-}
-
-void input_row(const Input& step, int row, const Call& call) {
-  with_element(step.out.view.element,
-               [&](auto element) { convert_row<element()>(step, row, call); });
-}
-
-int64_t next_above(const float* logits, int64_t from, int64_t size, const float* thresholds,
-                   int64_t channels) {
-  constexpr int kWidth = kGroup / kPerGroup;
-  uint32_t wanted = ~0u << from % kWidth;
-  from -= from % kWidth;
-  for (int64_t channel = from % channels; from < size; from += kWidth, wanted = ~0u) {
-    uint32_t above = wanted & Simd::greater(Simd::load<Element::kFloat32>(logits + from),
-                                            Simd::load<Element::kFloat32>(thresholds + channel));
-    if (above) return from + pop_lane(above);
-    channel = channel + kWidth == channels ? 0 : channel + kWidth;
-  }
-  return size;
+  convolve<kElement, kVectors>(block, first, result, 0, [](int) {});
 }

@@ -4,7 +4,7 @@ import numpy as np
 
 from ivyolo.imaging.images import Size
 
-MOST_TARGETS = 1000  # of one sample in one step: the loss's memory grows with them
+MOST_TARGETS = 500  # of one sample in one step: the loss's memory grows with them
 _LEAST_VISIBLE = 0.3  # a box of which less shows becomes an ignore region
 
 

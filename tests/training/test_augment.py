@@ -77,7 +77,7 @@ def test_a_single_camera_never_fails_or_drifts(cameras):
 
 def test_each_box_of_a_crowded_image_is_learnt_or_ignored():
     random = np.random.default_rng(0)
-    crowd = random.uniform((0, 0, 2, 2, -1), (640, 512, 9, 9, 1), (3000, 5)).astype(np.float32)
+    crowd = random.uniform((0, 0, 2, 2, -1), (640, 512, 9, 9, 1), (1500, 5)).astype(np.float32)
     ever_learnt = np.zeros(len(crowd), bool)
     for _ in range(30):
         kept, indices = limit_targets(crowd, np.arange(len(crowd)), (640, 512), random)

@@ -14,6 +14,7 @@ import torch
 from ivyolo import Detector, InputError, Recipe, TrainConfig, evaluate, train
 from ivyolo.cli.demo_scenes import write_scenes
 from ivyolo.data import open_dataset
+from ivyolo.data.identity import TrainedOn
 from ivyolo.model.checkpoint import Checkpoint
 from ivyolo.model.input_settings import ThermalLevels
 from ivyolo.training import loop
@@ -128,8 +129,8 @@ def test_a_run_stores_how_its_images_were_read_and_leaves_the_process_alone(
     assert best.input_settings.homography.infrared_size == best.source_size == (64, 48)
     assert best.activation_ranges.keys() == Checkpoint.load(run.last).activation_ranges.keys()
     assert Detector.load(run.best, device="cpu", precision="int8").names == best.model.config.names
-    described = open_dataset(tmp_path / "run/data.yaml", "train", trained_on=best.trained_on)
-    assert described.frames_trained_on == len(described) == 7
+    described = open_dataset(tmp_path / "run/data.yaml", "train")
+    assert TrainedOn.from_json(best.trained_on).recognises(described) == [True] * 7
     assert described.homography == best.input_settings.homography
 
 

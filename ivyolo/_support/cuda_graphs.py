@@ -82,11 +82,11 @@ class GraphPool:
             torch.cuda.empty_cache()  # cached memory cannot be freed during a capture
             try:
                 result = _record(graph, self._memory, function)
-            except Exception as error:
+            except BaseException as error:
                 self._recover(graph)
-                del graph  # now, or the traceback would keep it until some later capture
-                first = error.__context__ or error  # ending a broken capture raises again
-                raise CaptureError(f"{type(first).__name__}: {first}") from error
+                if not isinstance(error, Exception):  # such as KeyboardInterrupt
+                    raise
+                raise CaptureError(f"{type(error).__name__}: {error}") from error
             finally:
                 _destroy_retired()
             self._graphs[key] = graph, result
@@ -111,10 +111,13 @@ class GraphPool:
 
     def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
         """Finish what torch leaves undone when CUDA refuses to end a capture."""
-        # The allocator may still be recording, which would make empty_cache() fail. No public
-        # call ends that. These raise if torch has already done it.
-        with contextlib.suppress(RuntimeError):
+        try:
+            # The allocator may still be recording, which makes empty_cache() fail. No public call
+            # ends that.
             torch._C._cuda_endAllocateToPool(self._device.index, self._memory)
+        except RuntimeError:  # torch has ended it
+            graph.reset()  # now, since a traceback may keep the graph until some later capture
+        else:
             torch._C._cuda_releasePool(self._device.index, self._memory)
             _never_destroyed.append(graph)  # the pinned allocator still points to it
         # The random generator refuses to work until some capture has ended well.
@@ -131,9 +134,13 @@ def _record(graph: torch.cuda.CUDAGraph, memory: Any, function: Callable[[], Res
     try:
         graph.capture_begin(pool=memory, capture_error_mode="thread_local")
         try:
-            return function()
-        finally:
-            graph.capture_end()
+            result = function()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # it would only say that the capture broke
+                graph.capture_end()
+            raise
+        graph.capture_end()
+        return result
     finally:
         _capturing.clear()
 

@@ -46,7 +46,7 @@ class GraphRunner:
     def start(self, detect: Detect, packed: Tensor, limits: Limits) -> Callable[[], Selection]:
         """Queue a batch from the CPU. The function returned waits, and gives the result there."""
         # torch caches pinned blocks, and reuses one only after the copy from it has finished.
-        staged = torch.empty(packed.shape, dtype=packed.dtype, pin_memory=True).copy_(packed)
+        staged = packed.contiguous().pin_memory()  # no copy if it is pinned already
         upload = _upload_stream(self._device)
         # The lock keeps a replay and the copies to and from its tensors together in the stream.
         with capture_lock, torch.cuda.device(self._device.index):

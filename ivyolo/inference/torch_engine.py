@@ -2,9 +2,10 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,6 +46,16 @@ class TorchEngine(Engine):
         if device.type == "cuda":
             weights = sum(parameter.numel() for parameter in model.parameters())
             self._runner = GraphRunner(device, f"{weights} weights, size {image_size}, {dtype}")
+
+    def stack(self, images: Sequence[np.ndarray]) -> Tensor:
+        """For a GPU the batch is made in pinned memory, by all of torch's threads."""
+        if self._runner is None:
+            return super().stack(images)
+        shape = len(images), *images[0].shape
+        batch = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+        for slot, image in zip(batch, images, strict=True):
+            slot.copy_(torch.from_numpy(image))
+        return batch
 
     def __call__(self, packed: Tensor, limits: Limits) -> Selection:
         if self._runner is None:

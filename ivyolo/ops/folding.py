@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ivyolo.ops._tensors import acc_dtype
+from ivyolo.ops._tensors import acc_dtype, widened
 from ivyolo.ops.conv import Conv
 from ivyolo.ops.cross import BiFusion, cross_fusion
 from ivyolo.ops.folded_conv import FoldedConv
@@ -68,8 +68,8 @@ class FoldedBiFusion(nn.Module):
     def __init__(self, layer: BiFusion, dtype: torch.dtype) -> None:
         super().__init__()
         # Blending unit vectors gives each input's share in each blend.
-        blend_weights = layer.weights.to("cpu", torch.float64)
-        visible, infrared, top_down = torch.eye(3, dtype=torch.float64, device="cpu")
+        blend_weights = widened(layer.weights.cpu())
+        visible, infrared, top_down = torch.eye(3, dtype=blend_weights.dtype, device="cpu")
         top_down_shares = weighted_fusion((visible, infrared), blend_weights, layer.eps)[:2]
         visible_shares, infrared_shares = cross_fusion(
             visible, infrared, top_down, blend_weights, layer.eps

@@ -106,13 +106,16 @@ def choose(
         return recorded[key]
     known = choices(device)
     if key not in known:
-        with capture_lock, torch.cuda.device(device.index):
+        with torch.cuda.device(device.index):
+            # Asked before taking the lock, which autograd's thread could never get in a capture.
             if torch.cuda.is_current_stream_capturing():
                 return next(iter(candidates()))
-            known[key] = _try_all(candidates(), tolerance, timer)
-            for failure in known[key].failures.values():
-                report_fallback(key.partition(":")[0], failure)
-            _save(device)
+            with capture_lock:
+                if key not in known:  # another thread may have held the lock for the same job
+                    known[key] = _try_all(candidates(), tolerance, timer)
+                    _save(device)
+        for failure in known[key].failures.values():
+            report_fallback(key.partition(":")[0], failure)
     if recorded is not None:
         recorded[key] = known[key].winner
     return known[key].winner

@@ -67,11 +67,13 @@ class Recorder(TorchDispatchMode):
 class Graph:
     def __init__(self, cuda):
         self.cuda = cuda
+        self.recorder = None
 
     def capture_begin(self, pool, capture_error_mode):
-        assert self.cuda.recorder is None, "two captures at once"
+        assert not self.cuda.allocator_is_recording, "an earlier capture has not been ended"
         assert self.cuda.current is not self.cuda.default, "the default stream cannot capture"
         self.recorder = self.cuda.recorder = Recorder().__enter__()
+        self.cuda.allocator_is_recording = True
         self.cuda.captures.append((self.cuda.current, pool))
 
     def capture_end(self):
@@ -79,6 +81,7 @@ class Graph:
         self.cuda.recorder = None
         if self.recorder.broken:
             raise RuntimeError("operation failed due to a previous error during capture")
+        self.cuda.allocator_is_recording = False
 
     def replay(self):
         self.cuda.replays += 1
@@ -88,10 +91,15 @@ class Graph:
                 if isinstance(kept, torch.Tensor) and not kept.is_set_to(new):
                     kept.copy_(new)
 
-    def __del__(self):
+    def reset(self):
+        if self.recorder is None:
+            return
+        self.recorder = None
         self.cuda.destroyed += 1
         if self.cuda.recorder is not None:
             self.cuda.recorder.broken = True
+
+    __del__ = reset
 
 
 class SimulatedCuda:
@@ -101,6 +109,7 @@ class SimulatedCuda:
         self.default = self.current = Stream()
         self.streams = itertools.cycle([Stream() for _ in range(32)])
         self.recorder = None
+        self.allocator_is_recording = False
         self.captures = []  # the stream and the memory pool of each
         self.replays = 0
         self.destroyed = 0
@@ -113,6 +122,11 @@ class SimulatedCuda:
             yield
         finally:
             self.current = previous
+
+    def end_recording(self, index, pool):
+        if not self.allocator_is_recording:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.allocator_is_recording = False
 
     def install(self, monkeypatch):
         replacements = {
@@ -132,13 +146,14 @@ class SimulatedCuda:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
-        for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
-            monkeypatch.setattr(torch._C, name, lambda index, pool: None, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", self.end_recording, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_releasePool", lambda index, pool: None, raising=False)
         empty = torch.empty
         monkeypatch.setattr(
             torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options)
         )
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
         # A transfer makes a copy, where `to` would hand a CPU tensor back.
         to = torch.Tensor.to
         monkeypatch.setattr(

@@ -7,6 +7,7 @@ from torch import nn
 from ivyolo import IVYOLO, ModelConfig
 from ivyolo._support.devices import choose_device
 from ivyolo._support.float32 import exact_float32
+from ivyolo.imaging.preparation import network_input
 from ivyolo.inference.engine import Limits
 from ivyolo.inference.torch_engine import TorchEngine
 from ivyolo.ops import Conv
@@ -44,12 +45,27 @@ def with_own_head():
     return lively(model)
 
 
+def with_timm_backbone():
+    pytest.importorskip("timm")
+    return lively(IVYOLO(ModelConfig(["a"], p2=False, cameras="visible", backbone="test_resnet")))
+
+
 MODELS = {
     "default": network,
-    "pretrained backbone": lambda: network(backbone="mobilenetv4_conv_small"),
+    "pretrained backbone": lambda: network(backbone="mobilenetv4_conv_small", cameras="visible"),
+    "timm backbone": with_timm_backbone,
     "own fusion": with_own_fusion,
     "own head": with_own_head,
 }
+
+
+@torch.no_grad()
+def error_under_autocast(model, packed):
+    """How many pixels float16 moves the boxes by in torch's own hands."""
+    images = network_input(packed, 64, torch.float32).split(3, dim=1)
+    with torch.autocast("cpu", torch.float16):
+        rounded = model(*images)
+    return (rounded.boxes() - model(*images).boxes()).abs().max().item()
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -59,10 +75,9 @@ def test_the_torch_engine_finds_what_the_modules_do(kind, device):
     expected = by_the_modules(model, packed, EVERY_BOX)
     exact = TorchEngine(model, 64, device, torch.float32)
     half = TorchEngine(model, 64, device, torch.float16)
-    # In pixels. TF32 would be off by as much as float16 is. A head of one's own has 16-bit logits.
-    half_tolerance = 2 if kind == "own head" else 0.3
+    half_tolerance = 2 * error_under_autocast(model, packed)
     for _ in range(3 if device.type == "cuda" else 1):  # eager, captured, replayed
-        assert_same_boxes(exact(packed, EVERY_BOX), expected, 5e-3)
+        assert_same_boxes(exact(packed, EVERY_BOX), expected, half_tolerance / 20)  # not TF32
         assert_same_boxes(half(packed, EVERY_BOX), expected, half_tolerance)
 
 

@@ -1,6 +1,5 @@
 """The rules of safe capture, on simulated CUDA, and the float32 setting."""
 
-import gc
 import threading
 
 import pytest
@@ -46,14 +45,20 @@ def test_a_failed_capture_drops_every_graph_and_leaves_the_pool_usable(cuda):
     assert cuda.captures[-1][1] is not cuda.captures[0][1], "a released pool was used again"
 
 
-def test_a_pool_collected_during_a_capture_is_destroyed_after_it(cuda):
-    cycle = [GraphPool(DEVICE)]
-    cycle[0].capture("old", lambda: None)
+def test_a_graph_whose_function_raised_is_destroyed_at_once(cuda):
+    with pytest.raises(CaptureError, match="ZeroDivisionError") as caught:
+        GraphPool(DEVICE).capture("bad", lambda: 1 / 0)
+    assert caught.traceback  # which still holds the graph
+    assert cuda.destroyed == len(cuda.captures)
+
+
+def test_a_pool_dropped_during_a_capture_is_destroyed_after_it(cuda):
+    others = [GraphPool(DEVICE)]
+    others[0].capture("old", lambda: None)
     pool = GraphPool(DEVICE)
 
     def drop_the_other_pool():
-        cycle.clear()
-        gc.collect(0)
+        others.clear()
         assert cuda.destroyed == 0
 
     pool.capture("new", drop_the_other_pool)

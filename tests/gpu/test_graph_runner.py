@@ -97,7 +97,7 @@ def test_an_engine_overlaps_batches_and_is_freed_without_the_collector(cuda, mon
     def reading():
         for batch in batches:
             read.append(batch)
-            yield batch
+            yield engine.stack(list(batch.numpy()))
 
     results = []
     for index, result in enumerate(engine.map(reading(), LIMITS)):
@@ -109,7 +109,7 @@ def test_an_engine_overlaps_batches_and_is_freed_without_the_collector(cuda, mon
     alive = weakref.ref(engine)
     gc.disable()
     try:
-        del engine
+        engine = None
         assert (alive(), cuda.destroyed) == (None, 1)
     finally:
         gc.enable()

@@ -19,8 +19,10 @@ lint: .venv/test.ready
 	find csrc kernels tests -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 		| xargs $(BIN)/clang-format --dry-run --Werror
 
-# OpenVINO's telemetry package reports to Intel whenever OpenVINO is imported.
+# Ultralytics brings an OpenCV that needs a display's libraries, in place of the headless one.
+# OpenVINO brings a package that reports to Intel whenever OpenVINO is imported.
 bench: .venv/bench.ready
+	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m bench --write $(BENCH_OPTIONS)
 
@@ -43,12 +45,8 @@ install-check:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# trackers and Ultralytics bring an OpenCV that needs a display's libraries, over the headless one.
-HEADLESS_OPENCV = $(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
-
 .venv/test.ready: EXTRAS := [test,lint]
 .venv/bench.ready: EXTRAS := [test,bench]
 .venv/%.ready: $(KERNELS) | $(BIN)/python
 	$(BIN)/pip install -e '.$(EXTRAS)'
-	$(HEADLESS_OPENCV)
 	touch $@

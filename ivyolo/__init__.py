@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ivyolo.errors import InputError
     from ivyolo.evaluation.evaluator import evaluate
-    from ivyolo.inference.detections import Detections
+    from ivyolo.inference.detections import Detection, Detections
     from ivyolo.inference.detector import Detector
     from ivyolo.model import IVYOLO, ModelConfig
     from ivyolo.training.config import Recipe, TrainConfig
@@ -16,6 +16,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "IVYOLO",
+    "Detection",
     "Detections",
     "Detector",
     "InputError",
@@ -29,6 +30,7 @@ __all__ = [
 # Names load on first use, so that the command line and the ops do not pay for the rest.
 _HOMES = {
     "IVYOLO": "model",
+    "Detection": "inference.detections",
     "Detections": "inference.detections",
     "Detector": "inference.detector",
     "InputError": "errors",

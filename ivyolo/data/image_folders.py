@@ -146,6 +146,26 @@ def _source_among(root: Path, folders: Sequence[Path], cameras: str | None) -> S
     return lone_source(root, folders[0], cameras)
 
 
+def _by_split(root: Path, candidates: Sequence[Path]) -> dict[str, list[Path]]:
+    """Each split's folders. Plain names such as ``train`` win over others such as ``train_old``."""
+    plain, others = defaultdict(list), defaultdict(list)
+    for folder in candidates:
+        name = str(folder.relative_to(root))
+        (plain if _is_plain(name) else others)[split_named_in(name) or UNSPLIT].append(folder)
+
+    has_plain_names = bool(plain)
+    splits = {}
+    for split in (*SPLITS, UNSPLIT):
+        # A folder such as `thermal_8_bit` may still be the missing camera's.
+        known = {None, *(camera_of_folder(root, folder) for folder in plain[split])}
+        named = [folder for folder in others[split] if camera_of_folder(root, folder) not in known]
+        if folders := plain[split] + named if has_plain_names else others[split]:
+            splits[split] = folders
+    if list(splits) == [UNSPLIT] or (plain[UNSPLIT] and "train" not in splits):
+        return {UNSPLIT: splits[UNSPLIT]}
+    return {split: folders for split, folders in splits.items() if split != UNSPLIT}
+
+
 def find_image_folders(
     root: Path, cameras: str | None
 ) -> tuple[dict[str, list[SplitSource]], list[Path]]:
@@ -158,17 +178,10 @@ def find_image_folders(
             return {UNSPLIT: [lone_source(root, root, cameras)]}, []
         raise _nothing_found(root)
 
-    by_split = defaultdict(list)
-    for folder in candidates:
-        by_split[split_named_in(str(folder.relative_to(root))) or UNSPLIT].append(folder)
-    splits = {}
-    for split in [split for split in SPLITS if split in by_split] or [UNSPLIT]:
-        folders = by_split[split]
-        plain = [folder for folder in folders if _is_plain(str(folder.relative_to(root)))]
-        # `train` wins over `train_old`, but `rgb` may be the partner of `thermal_8_bit`.
-        cameras_named = {camera_of_folder(root, folder) for folder in plain}
-        partners = [f for f in folders if camera_of_folder(root, f) not in {*cameras_named, None}]
-        splits[split] = [_source_among(root, plain + partners if plain else folders, cameras)]
+    splits = {
+        split: [_source_among(root, folders, cameras)]
+        for split, folders in _by_split(root, candidates).items()
+    }
     used = {folder for (source,) in splits.values() for folder in (source.visible, source.infrared)}
     unused += [folder for folder in candidates if folder not in used]
     if not any(source.visible and source.infrared for (source,) in splits.values()):

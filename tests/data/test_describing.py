@@ -58,6 +58,18 @@ def test_what_is_not_used_is_named(tmp_path, caplog):
     assert all(word in caplog.text for word in ("author", "cameras.yaml", "visible/train_old"))
 
 
+@pytest.mark.parametrize("name", ["a", "val/a"])
+@pytest.mark.parametrize("stray", ["train_run", "test_results", "vis_results", "runs/train"])
+def test_other_pictures_in_the_folder_do_not_disturb(name, stray, tmp_path):
+    write(tmp_path, pairs([name]) | {f"{stray}/batch.jpg": 0})
+    assert frame_names(open_dataset(tmp_path, "all")) == ["a"]
+
+
+def test_a_partners_folder_may_have_a_longer_name(tmp_path):
+    write(tmp_path, pairs(["val/a"], "rgb/{}.png", "thermal_8_bit/{}.png"))
+    assert open_dataset(tmp_path).cameras == "both"
+
+
 def test_a_users_folders_are_not_taken_for_llvip(tmp_path):
     files = pairs(["test/a", "test/b"], labels=None) | {
         "Annotations/a.xml": voc(("car", 1, 1, 9, 9))

@@ -103,19 +103,6 @@ class Collection:
         dataset = self._dataset(self._stated if name == UNSPLIT else [name], f"{name} split")
         return replace(dataset, origin=f"{dataset.origin}, {name} split")
 
-    def counting_trained_frames(self, dataset: PairedDataset) -> PairedDataset:
-        """A split that is about to be scored, with ``frames_trained_on`` set and reported."""
-        known = self._trained_on.recognises(dataset)
-        if any(known):
-            log.warning(
-                "The weights were trained on %d of these %d frames, such as %s, so they will score"
-                " higher than on new ones",
-                sum(known),
-                len(dataset),
-                dataset.frames[known.index(True)].path,
-            )
-        return replace(dataset, frames_trained_on=sum(known))
-
     def leftovers(self) -> list[Skipped]:
         """The images and labels that are in none of the splits that were opened."""
         return self._catalogue.leftovers()

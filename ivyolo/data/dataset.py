@@ -139,7 +139,6 @@ class PairedDataset:
     thermal: ThermalLevels = field(default_factory=ThermalLevels)
     aliases: Mapping[str, str] = field(default_factory=dict)  # merged classes, as `class_key`s
     held_out: bool = False  # whether the split was made by us, and not by the data's owner
-    frames_trained_on: int = 0  # how many frames the weights to be scored were trained on
     notes: Sequence[str] = field(default=(), repr=False)  # what was done to labels to make them fit
     root: Path | None = None
 

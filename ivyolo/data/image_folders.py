@@ -148,7 +148,8 @@ def _source_among(root: Path, folders: Sequence[Path], cameras: str | None) -> S
 
 def _by_split(root: Path, candidates: Sequence[Path]) -> dict[str, list[Path]]:
     """Each split's folders. Plain names such as ``train`` win over others such as ``train_old``."""
-    plain, others = defaultdict(list), defaultdict(list)
+    plain: dict[str, list[Path]] = defaultdict(list)
+    others: dict[str, list[Path]] = defaultdict(list)
     for folder in candidates:
         name = str(folder.relative_to(root))
         (plain if _is_plain(name) else others)[split_named_in(name) or UNSPLIT].append(folder)

@@ -57,9 +57,7 @@ def open_dataset(
     )
     dataset = collection.split(split)
     report(dataset.skipped)
-    if subset is not None:
-        dataset = dataset.subset(subset)
-    return collection.counting_trained_frames(dataset)
+    return dataset if subset is None else dataset.subset(subset)
 
 
 def open_labels(

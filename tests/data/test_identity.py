@@ -23,16 +23,16 @@ def test_a_made_split_never_validates_on_training_frames(cameras, tmp_path):
         (tmp_path / folder / f"14.{suffix}").rename(tmp_path / folder / f"0.{suffix}")
     assert frame_names(open_dataset(tmp_path)) != ["0", "12", "13"]
     dataset = open_dataset(tmp_path, trained_on=weights)
-    assert (frame_names(dataset), dataset.frames_trained_on) == (["0", "12", "13"], 0)
+    assert frame_names(dataset) == ["0", "12", "13"]
 
 
-def test_training_frames_in_the_owners_split_are_kept_and_counted(tmp_path, caplog):
+def test_training_frames_in_the_owners_split_are_kept_and_recognised(tmp_path):
     files = pairs(["train/1", "train/2", "val/1", "val/copy"])
     for camera in ("visible", "infrared"):
         files[f"{camera}/val/copy.png"] = files[f"{camera}/train/2.png"]
-    dataset = open_dataset(tmp_path, trained_on=trained_on(write(tmp_path, files)))
-    assert (len(dataset), dataset.frames_trained_on) == (2, 1)
-    assert "trained on 1 of these 2 frames, such as" in caplog.text
+    weights = trained_on(write(tmp_path, files))
+    dataset = open_dataset(tmp_path, trained_on=weights)
+    assert TrainedOn.from_json(weights).recognises(dataset) == [False, True]
 
 
 def test_fine_tuned_weights_remember_both_data_sets_and_the_last_ids(tmp_path):

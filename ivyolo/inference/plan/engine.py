@@ -80,8 +80,8 @@ class PlanEngine(ReferenceEngine):
             arena = allocate(program.arena_size)
         if len(arena) < program.arena_size:
             arena = allocate(program.arena_size)
-        threads = self._threads.available()
-        result = program.run(image, limits, arena, threads)
+        with self._threads.take() as threads:
+            result = program.run(image, limits, arena, threads)
         self._threads.report(threads, result.interrupted_threads)
         self._idle_arenas.append(arena)
         return result

@@ -4,7 +4,9 @@ The threads wait for one another after every layer. One that loses its core hold
 so fewer threads are then faster.
 """
 
+import contextlib
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -13,15 +15,28 @@ _RETRY_SECONDS = 0.5
 
 
 class ThreadBudget:
-    """torch's thread count, less the threads that were lately kept from their cores."""
+    """torch's thread count, less the threads that were lately kept from their cores.
+
+    Runs that overlap divide it among them.
+    """
 
     def __init__(self) -> None:
         self._reduced = 1
         self._reduced_until = 0.0
         self._interrupted_runs = 0
+        self._running: list[None] = []  # a list, since its append and pop need no lock
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[int]:
+        """The threads for one run."""
+        self._running.append(None)
+        try:
+            yield self.available()
+        finally:
+            self._running.pop()
 
     def available(self) -> int:
-        threads = torch.get_num_threads()
+        threads = max(1, torch.get_num_threads() // max(1, len(self._running)))
         return min(threads, self._reduced) if time.monotonic() < self._reduced_until else threads
 
     def report(self, threads: int, interrupted: int) -> None:

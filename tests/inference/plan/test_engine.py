@@ -175,3 +175,5 @@ def test_interrupted_threads_are_given_up_for_a_while(monkeypatch):
     assert budget.available() == 3
     now[0] += 1
     assert budget.available() == 4
+    with budget.take() as first, budget.take() as second:
+        assert (first, second) == (4, 2)

@@ -12,7 +12,7 @@ import torch
 
 from ivyolo._support.files import AnyPath
 from ivyolo._support.prefetch import prefetch
-from ivyolo.errors import InputError, require_packages
+from ivyolo.errors import InputError
 from ivyolo.imaging.frames import FramePair
 from ivyolo.imaging.images import ImageLike
 from ivyolo.imaging.losses import Losses
@@ -267,7 +267,7 @@ class Detector:
         if visible is not None or infrared is not None:
             check_cameras(self.cameras, visible is not None, infrared is not None)
         if track:
-            require_packages("trackers", "supervision")
+            streams.require_tracking()
         counted = Losses() if losses is None else losses
         frames, live = open_sources(
             visible, infrared, offset, levels=settings.inputs.thermal, losses=counted

@@ -1,5 +1,6 @@
 """One pair's way into the network's pixels, and its boxes' way back to each camera's."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -84,23 +85,34 @@ def load_pair(
 def unpack_selection(
     selection: Selection, size: Size, image_size: int, limits: Limits, rotated: bool
 ) -> list[Objects]:
-    """The objects of each image of a batch, in the pixels of packed images of ``size``."""
-    resized = fitted(size, image_size)
-    extent = np.array(resized, np.float32)
-    scale = np.array([size[0] / resized[0], size[1] / resized[1]], np.float32)
-    most = limits.max_detections
+    """The objects of each image of a batch, in the pixels of packed images of ``size``.
+
+    The network has just emptied the caches, so each kind of numpy call costs about 10 µs here.
+    That is why short columns are looked at as lists.
+    """
+    extent, scale = _extent_and_scale(size, image_size)
+    boxes, scores, labels = (
+        selection.boxes.numpy(),
+        selection.scores.numpy(),
+        selection.labels.numpy(),
+    )
     results = []
-    for boxes, scores, labels, candidate_count in zip(
-        *(column.numpy() for column in selection), strict=True
-    ):
-        count = np.count_nonzero(labels >= 0)
-        truncated = bool(count > most or candidate_count > limits.max_candidates)
-        count = min(count, most)
-        boxes, inside = undo_resize(boxes[:count], extent, scale, rotated)
-        results.append(
-            Objects(boxes[inside], scores[:count][inside], labels[:count][inside], truncated)
-        )
+    for image, candidate_count in enumerate(selection.candidate_counts.tolist()):
+        count = labels.shape[1] - labels[image].tolist().count(-1)
+        truncated = count > limits.max_detections or candidate_count > limits.max_candidates
+        rows = image, slice(min(count, limits.max_detections))
+        in_source, inside = undo_resize(boxes[rows], extent, scale, rotated)
+        columns = [in_source, scores[rows], labels[rows]]
+        if not all(inside.tolist()):
+            columns = [column[inside] for column in columns]
+        results.append(Objects._make((*columns, truncated)))
     return results
+
+
+@functools.lru_cache(64)
+def _extent_and_scale(size: Size, image_size: int) -> tuple[np.ndarray, np.ndarray]:
+    extent = fitted(size, image_size)
+    return np.array(extent, np.float32), np.divide(size, extent).astype(np.float32)
 
 
 def undo_resize(boxes: Any, extent: Any, scale: Any, rotated: bool) -> tuple[Any, Any]:
@@ -115,9 +127,10 @@ def undo_resize(boxes: Any, extent: Any, scale: Any, rotated: bool) -> tuple[Any
     if rotated:
         inside = centres < extent
     else:
-        low = xp.minimum((centres - sides / 2).clip(0), extent)
-        high = xp.minimum((centres + sides / 2).clip(0), extent)
-        centres, sides = (low + high) / 2, high - low
+        half_sides = sides * 0.5
+        low = xp.maximum(centres - half_sides, extent * 0)
+        high = xp.minimum(centres + half_sides, extent)
+        centres, sides = (low + high) * 0.5, high - low
         inside = high > low
     boxes = xp.concatenate((centres * scale, sides * scale, angles), axis=1)
     return boxes, inside[:, 0] & inside[:, 1]

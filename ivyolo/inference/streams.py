@@ -1,6 +1,7 @@
 """Detecting in the frames of a source as they come, and going on past a frame at fault."""
 
 import contextlib
+import importlib.util
 import logging
 from collections.abc import Generator, Iterable, Iterator
 
@@ -47,6 +48,12 @@ def detect_in_frames(
     with contextlib.closing(frames), contextlib.closing(detected):
         for results in detected:
             yield from results
+
+
+def require_tracking() -> None:
+    """Names the extra, since installing ``trackers`` alone would break OpenCV on a bare server."""
+    if not importlib.util.find_spec("trackers"):
+        raise InputError('tracking needs the track extra: pip install "ivyolo[track]"')
 
 
 def track_in_frames(

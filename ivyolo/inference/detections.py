@@ -59,9 +59,13 @@ class Detections:
 
     def __iter__(self) -> Iterator[Detection]:
         track_ids = [-1] * len(self) if self.track_ids is None else self.track_ids.tolist()
-        columns = self.labels.tolist(), self.scores.tolist(), self.boxes.tolist()
         for label, score, box, xyxy, track_id in zip(
-            *columns, self.xyxy.tolist(), track_ids, strict=True
+            self.labels.tolist(),
+            self.scores.tolist(),
+            self.boxes.tolist(),
+            self.xyxy.tolist(),
+            track_ids,
+            strict=True,
         ):
             yield Detection(
                 name=self.names[label],

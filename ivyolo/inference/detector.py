@@ -155,7 +155,7 @@ class Detector:
         return self._runner.batch_size
 
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self,
         visible: ImageLike | None = None,
         infrared: ImageLike | None = None,

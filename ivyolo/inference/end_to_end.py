@@ -1,5 +1,7 @@
 """The Detector's whole path, from camera images to boxes, in operations that export to ONNX."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -91,7 +93,7 @@ def _fitted(width: int, height: int, image_size: int) -> Size:
         torch.sym_max(1, (2 * side * image_size + longest) // (2 * longest))
         for side in (width, height)
     )
-    return fitted_width, fitted_height
+    return cast(Size, (fitted_width, fitted_height))
 
 
 def _as_floats(*sizes: int) -> Tensor:

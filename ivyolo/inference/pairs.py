@@ -18,7 +18,7 @@ from ivyolo.inference.engine import Limits, Selection
 from ivyolo.inference.source_images import SourceImages
 from ivyolo.model.input_settings import InputSettings
 
-CameraSizes = tuple[Size | None, Size | None]  # visible, infrared
+CameraSizes = tuple[Size | None, ...]  # visible, infrared
 
 
 class Pair(NamedTuple):
@@ -102,10 +102,8 @@ def unpack_selection(
         truncated = count > limits.max_detections or candidate_count > limits.max_candidates
         rows = image, slice(min(count, limits.max_detections))
         in_source, inside = undo_resize(boxes[rows], extent, scale, rotated)
-        columns = [in_source, scores[rows], labels[rows]]
-        if not all(inside.tolist()):
-            columns = [column[inside] for column in columns]
-        results.append(Objects._make((*columns, truncated)))
+        kept = slice(None) if all(inside.tolist()) else inside
+        results.append(Objects(in_source[kept], scores[rows][kept], labels[rows][kept], truncated))
     return results
 
 

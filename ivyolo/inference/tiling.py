@@ -1,7 +1,7 @@
 """Cutting a large frame into overlapping tiles, and merging what is found in them.
 
-Slicing follows Akyon et al., "Slicing Aided Hyper Inference" (2022). In the merge, two
-boxes from different views are one object if they agree within the region that both views show.
+Slicing follows Akyon et al., "Slicing Aided Hyper Inference" (2022). In the merge, two boxes from
+different views are one object if they agree within the region that both views show.
 An object takes its box from a view that shows it whole, or else from the union of its fragments.
 """
 
@@ -50,6 +50,16 @@ class _View(NamedTuple):
     labels: np.ndarray  # [N]
     cut: np.ndarray  # [N] bool: the box reaches a seam, so it may be a fragment
 
+    def only(self, mask: np.ndarray) -> "_View":
+        return _View(
+            self.region,
+            self.boxes[mask],
+            self.xyxy[mask],
+            self.scores[mask],
+            self.labels[mask],
+            self.cut[mask],
+        )
+
 
 def merge_tiles(
     tiles: np.ndarray,
@@ -73,22 +83,28 @@ def merge_tiles(
         cut = ~_lies_within(xyxy, clear_region[None])
         # A fragment is of no use where a neighbouring tile shows the same place clear of seams.
         useful = ~(cut & _lies_within(xyxy, clear[_overlaps(tiles, region)]))
-        columns = boxes, xyxy, objects.scores, objects.labels, cut
-        views.append(_View(region, *(column[useful] for column in columns)))
+        views.append(_View(region, boxes, xyxy, objects.scores, objects.labels, cut).only(useful))
 
     # The whole frame is too coarse to be trusted with what a tile shows whole, unless the object
     # fills much of that tile, and so may be larger than those of training.
     xyxy = _to_xyxy(in_frame.boxes)
     large = (xyxy[:, 2:] - xyxy[:, :2]).max(1) > tile_size / 2
     useful = large | ~_lies_within(xyxy, clear)
-    columns = in_frame.boxes, xyxy, in_frame.scores, in_frame.labels, np.zeros_like(large)
-    views.append(_View(frame, *(column[useful] for column in columns)))
+    cut = np.zeros(len(xyxy), bool)
+    views.append(
+        _View(frame, in_frame.boxes, xyxy, in_frame.scores, in_frame.labels, cut).only(useful)
+    )
 
-    boxes, scores, labels = map(torch.from_numpy, _join(views, limits.class_agnostic))
-    kept = ops.nms_rotated(boxes, scores, limits.iou, None if limits.class_agnostic else labels)
+    boxes, scores, labels = _join(views, limits.class_agnostic)
+    kept = ops.nms_rotated(
+        torch.from_numpy(boxes),
+        torch.from_numpy(scores),
+        limits.iou,
+        None if limits.class_agnostic else torch.from_numpy(labels),
+    ).numpy()
     truncated = len(kept[:frame_limit]) < len(kept) or any(part.truncated for part in in_tiles)
     kept = kept[:frame_limit]
-    return Objects(boxes[kept].numpy(), scores[kept].numpy(), labels[kept].numpy(), truncated)
+    return Objects(boxes[kept], scores[kept], labels[kept], truncated)
 
 
 def _join(views: list[_View], class_agnostic: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -187,11 +203,12 @@ def _to_xyxy(boxes: np.ndarray) -> np.ndarray:
 
 def _overlaps(rectangles: np.ndarray, region: np.ndarray) -> np.ndarray:
     """Which ``rectangles`` ``[N, 4]`` reach into ``region``."""
-    return ((rectangles[:, :2] < region[2:]) & (rectangles[:, 2:] > region[:2])).all(1)
+    reaches = (rectangles[:, :2] < region[2:]) & (rectangles[:, 2:] > region[:2])
+    return reaches[:, 0] & reaches[:, 1]
 
 
 def _lies_within(rectangles: np.ndarray, regions: np.ndarray) -> np.ndarray:
     """Which ``rectangles`` ``[N, 4]`` lie wholly inside one of ``regions`` ``[M, 4]``."""
     rectangles = rectangles[:, None]
     inside = (rectangles[..., :2] >= regions[:, :2]) & (rectangles[..., 2:] <= regions[:, 2:])
-    return inside.all(2).any(1)
+    return (inside[..., 0] & inside[..., 1]).sum(1) > 0

@@ -7,6 +7,7 @@ This module needs the ``track`` extra, so it is imported on use.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import supervision
@@ -65,7 +66,7 @@ class Tracker:
         tracked = self._library.update(observed, timestamp=time)
         track_ids = np.full(len(detections), -1, np.int64)
         if len(tracked):
-            track_ids[tracked.data["row"]] = tracked.tracker_id
+            track_ids[np.asarray(tracked.data["row"])] = np.asarray(tracked.tracker_id)
         # A cut that left weak detections standing took no confident one.
         truncated = detections.truncated and bool(confident.all())
         detections = replace(detections, track_ids=torch.from_numpy(track_ids), truncated=truncated)
@@ -75,7 +76,7 @@ class Tracker:
         return self._detection_angles[bytes(xyxy)]
 
     def _angles_of_tracks(self, predicted: np.ndarray) -> list[float]:
-        tracks = self._library.tracks
+        tracks: list[Any] = self._library.tracks
         angles = {bytes(track.get_state_bbox()): track.state_estimator.angle for track in tracks}
         return [angles[bytes(xyxy)] for xyxy in predicted]
 
@@ -94,9 +95,10 @@ def _estimator_with_angle(angle_of: Callable[[np.ndarray], float]) -> type[XYXYS
             super().__init__(bbox)
             self.angle = angle_of(bbox)
 
-        def update(self, bbox: np.ndarray) -> None:
+        def update(self, bbox: np.ndarray | None) -> None:
             super().update(bbox)
-            self.angle = angle_of(bbox)
+            if bbox is not None:
+                self.angle = angle_of(bbox)
 
     return EstimatorWithAngle
 

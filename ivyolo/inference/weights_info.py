@@ -40,7 +40,7 @@ class WeightsInfo:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "WeightsInfo":
-        """The inverse of ``to_json``. Files from ivyolo 0.1 have the first three fields alone."""
+        """The inverse of ``to_json``. The oldest files have the first three fields alone."""
         source_size = values.get("source_size")
         return cls(
             names=values["names"],

@@ -17,6 +17,13 @@ def clustered(count, side=1024.0, upright=False):
     return objects + torch.randn(count, 5) * torch.tensor([2, 2, 2, 2, 0 if upright else 0.05])
 
 
+def slender(count, side=1024.0, width=0.5, angle_range=0.0):
+    """Boxes of 200 to 800 by about ``width``, at 45 degrees or up to ``angle_range`` more."""
+    unit = torch.rand(count, 5)
+    scale = torch.tensor([side, side, 600, width, angle_range])
+    return unit * scale + torch.tensor([0, 0, 200, width / 2, math.pi / 4])
+
+
 def _changed(boxes, **fields):
     boxes = boxes.clone()
     for name, values in fields.items():

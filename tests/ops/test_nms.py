@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ivyolo import ops
-from tests.ops.scenes import clustered, scattered
+from ivyolo.boxes import align_angles
+from tests.ops.scenes import clustered, scattered, slender
 from tests.ops.test_iou import EMPTY
 from tests.oracles import greedy_nms
 
@@ -71,6 +72,17 @@ def test_the_cpu_tree_misses_nothing(count, threshold, side, classes):
     )
 
 
+@pytest.mark.parametrize("angle_range", [0, 0.02, math.pi])
+@pytest.mark.parametrize(("width", "origin"), [(0.3, 0), (20, 0), (2, 1e6)])
+def test_the_cpu_tree_misses_no_slender_box(width, origin, angle_range):
+    boxes = torch.cat((slender(600, 200, width, angle_range), scattered(50, 200), EMPTY))
+    boxes[::3] = align_angles(boxes[::3], near=boxes[::3, 4] + math.pi / 2)  # w and h exchanged
+    boxes[:, :2] += origin
+    scores, overlaps = torch.rand(len(boxes)), ops.box_iou_rotated(boxes, boxes)
+    for threshold in (0, 0.001, 0.1, 0.3, 0.5, 0.8):
+        assert kept_on("cpu", boxes, scores, threshold) == greedy_nms(overlaps, scores, threshold)
+
+
 def test_labels_are_compared_as_integers(box_device):
     boxes, scores = clustered(200, 100), torch.rand(200)
     labels = torch.tensor([2**62, 2**62 + 1, -(2**62), 0])[torch.randint(4, (200,))]
@@ -112,15 +124,18 @@ def test_padded(box_device, batch, count, limit):
     scores, labels = torch.randint(8, (batch, count)) / 8, torch.randint(3, (batch, count))
     scores[1:2] = math.nan  # an image with no candidates
     kept, counts = ops.nms_rotated_padded(
-        *(boxes.to(box_device), scores.to(box_device), 0.5, labels.to(box_device)),
+        boxes.to(box_device),
+        scores.to(box_device),
+        0.5,
+        labels.to(box_device),
         score_threshold=0.25,
         max_detections=limit,
     )
     assert (kept.shape, counts.shape) == ((batch, limit), (batch,))
     for image in range(batch):
         live = (scores[image] > 0.25).nonzero()[:, 0]
-        own = live[
+        survivors = live[
             expected(boxes[image, live], scores[image, live], 0.5, labels[image, live])
         ].tolist()
-        assert kept[image].tolist() == (own + [-1] * limit)[:limit]
-        assert counts[image] == min(len(own), limit)
+        assert kept[image].tolist() == (survivors + [-1] * limit)[:limit]
+        assert counts[image] == min(len(survivors), limit)

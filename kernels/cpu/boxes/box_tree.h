@@ -1,13 +1,15 @@
 // A packed tree over boxes, kLanes children to a node, from which boxes can be removed.
 //
 // Leaves follow a Z-order curve within each class of size. So neighbours share a leaf wherever
-// they lie and however dense they are, and a huge box does not widen the leaf of tiny ones.
+// they lie and however dense they are, and a huge box does not widen the leaf of tiny ones. Nodes
+// have upright bounds, and where there are slender boxes also those of slab.h.
 #pragma once
 
 #include <memory>
 
 #include "cpu/boxes/box_block.h"
 #include "cpu/boxes/radix_sort.h"
+#include "cpu/boxes/slab.h"
 
 namespace ivyolo::cpu {
 
@@ -20,19 +22,22 @@ IVYOLO_INLINE uint64_t spread_bits(uint64_t bits) {
   return (bits | bits << 1) & 0x5555555555555555;
 }
 
-// Size classes are a factor of 16 wide, and each has cells of twice its smallest size. The curve
-// repeats after 2^28 cells. Only speed depends on this key.
+// Classes of length are a factor of 16 wide, and each has cells of twice its smallest length.
+// Slender boxes lie closer than that, so they are classed by their aspect too, and each such class
+// has cells 16 times finer. The curve repeats after 2^26 cells. Only speed depends on this key.
 template <class T>
 IVYOLO_INLINE uint64_t curve_key(const T* box) {
-  const uint64_t size_class =
-      (bit_cast<uint64_t>(double(at_least(box[2], box[3]))) >> 52 & 0x7ff) >> 2;
-  const double per_cell = bit_cast<double>((2045 - 4 * size_class) << 52);
+  const auto exponent = [](double side) { return int64_t(bit_cast<uint64_t>(side) >> 52 & 0x7ff); };
+  const int64_t length = exponent(at_least(box[2], box[3]));
+  const int64_t aspect = length - exponent(at_most(box[2], box[3]));
+  const uint64_t size_class = length >> 2, aspect_class = clamp<int64_t>(aspect / 4, 0, 4);
+  const double per_cell = bit_cast<double>((2045 - 4 * size_class + 4 * aspect_class) << 52);
   const auto cell = [per_cell](double position) {
     // The low bits of the sum are the cell; its offset keeps the origin off the curve's seams.
-    return spread_bits(bit_cast<uint64_t>(position * per_cell + (0x1.8p52 + 0x5555555)) &
-                       0xfffffff);
+    return spread_bits(bit_cast<uint64_t>(position * per_cell + (0x1.8p52 + 0x1555555)) &
+                       0x3ffffff);
   };
-  return size_class << 56 | cell(box[1]) << 1 | cell(box[0]);
+  return size_class << 55 | aspect_class << 52 | cell(box[1]) << 1 | cell(box[0]);
 }
 
 template <class T>
@@ -51,6 +56,9 @@ class BoxTree {
                                    [&](int lane) { return source(items_[first + lane].index); });
     }
     build_nodes(ceil_div(count, kLanes));
+    int64_t slender = 0;
+    for (int64_t slot = 0; worth_sorting && slot < count; ++slot) slender += is_slender(box(slot));
+    if (slender > kLanes) build_spreads();
   }
 
   int64_t slot_of(int64_t item) const { return slots_[item]; }
@@ -63,19 +71,25 @@ class BoxTree {
     }
   }
 
-  // Calls visit(leaf, its first slot, its live lanes) for each leaf that may hold a box whose IoU
+  // Calls visit(leaf, its first slot, the lanes to try) for each leaf that may hold a box whose IoU
   // with `box` is above `threshold`.
   template <class Visit>
   IVYOLO_INLINE void search(const Box<T>& box, T threshold, const Visit& visit) const {
-    const Bounds own = bounds_of(box);
+    const Bounds bounds = bounds_of(box);
     // IoU is at most the ratio of the areas.
     const T ratio = std::sqrt(at_least(threshold - T(1e-4), T(0)));
-    const T smallest = own.smallest * ratio, largest = own.largest / ratio;
+    const T smallest = bounds.smallest * ratio, largest = bounds.largest / ratio;
+    const bool use_slab = !spreads_.empty() && is_slender(box);
+    const Slab<T> slab = use_slab ? Slab<T>(box, threshold) : Slab<T>();
+    const auto live_children = [&](int level, int64_t index) {
+      const int64_t block = starts_[level] + index;
+      return use_slab ? live_[block] & slab.may_reach(spreads_[block]) : live_[block];
+    };
     const auto children = [&](int level, int64_t index) {
       const Node& node = nodes_[starts_[level] - starts_[1] + index];
-      return live_[starts_[level] + index] & lane_mask([&](int i) {
-               return (node.left[i] <= own.right) & (node.right[i] >= own.left) &
-                      (node.top[i] <= own.bottom) & (node.bottom[i] >= own.top) &
+      return live_children(level, index) & lane_mask([&](int i) {
+               return (node.left[i] <= bounds.right) & (node.right[i] >= bounds.left) &
+                      (node.top[i] <= bounds.bottom) & (node.bottom[i] >= bounds.top) &
                       !(node.largest[i] < smallest) & !(node.smallest[i] > largest);
              });
     };
@@ -89,7 +103,9 @@ class BoxTree {
       }
       const int64_t child = index * kLanes + pop_lane(pending[level]);
       if (level == 1) {
-        visit(leaves_[child], child * kLanes, live_[child]);
+        if (const uint32_t lanes = live_children(0, child)) {
+          visit(leaves_[child], child * kLanes, lanes);
+        }
       } else {
         --level, index = child;
         pending[level] = children(level, index);
@@ -162,10 +178,25 @@ class BoxTree {
     });
   }
 
+  // Entry starts_[level] + i of spreads_ describes the children of block i, as live_ does.
+  void build_spreads() {
+    spreads_.resize(live_.size());
+    for (int64_t slot = 0; slot < int64_t(items_.size()); ++slot) {
+      spreads_[slot / kLanes].set(slot % kLanes, box(slot));
+    }
+    for (int level = 0; level < top_; ++level) {
+      for (int64_t i = 0; starts_[level] + i < starts_[level + 1]; ++i) {
+        const int64_t block = starts_[level] + i;
+        spreads_[starts_[level + 1] + i / kLanes].set(i % kLanes, spreads_[block], live_[block]);
+      }
+    }
+  }
+
   std::vector<Keyed> items_;  // by slot
   std::vector<int64_t> slots_;
   std::unique_ptr<BoxBlock<T>[]> leaves_;
   std::vector<Node> nodes_;
+  std::vector<Spreads<T>> spreads_;
   std::vector<uint32_t> live_;
   int64_t starts_[kMostLevels + 1];
   int top_ = 0;

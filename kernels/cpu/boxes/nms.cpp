@@ -1,5 +1,9 @@
-// Greedy NMS. Each class's candidates go into a tree. The best one left is kept and removes those
-// that it overlaps, so a box meets only neighbours that are still undecided.
+// Greedy NMS:
+//
+//   box i is kept unless a kept box j with a better score and the same label has IoU(j, i) > t.
+//
+// Each class's candidates go into a tree. The best one left is kept and removes those that it
+// overlaps, so a box is compared only with neighbours that are still undecided.
 #include "cpu/boxes/box_tree.h"
 
 namespace ivyolo::cpu {
@@ -39,8 +43,8 @@ IVYOLO_INLINE void suppress(BoxTree<T>& tree, const Box<T>& box, T threshold, Bo
     }
     queued = 0;
   };
-  tree.search(box, threshold, [&](const BoxBlock<T>& leaf, int64_t first_slot, uint32_t live) {
-    uint32_t near = live & lane_mask([&](int i) { return may_exceed(box, leaf[i], threshold); });
+  tree.search(box, threshold, [&](const BoxBlock<T>& leaf, int64_t first_slot, uint32_t lanes) {
+    uint32_t near = lanes & lane_mask([&](int i) { return may_exceed(box, leaf[i], threshold); });
     if (__builtin_popcount(near) >= kWorthAllLanes) {
       iou_with_block(box, leaf, values);
       near &= lane_mask([&](int i) { return values[i] > threshold; });
@@ -58,8 +62,8 @@ IVYOLO_INLINE void suppress(BoxTree<T>& tree, const Box<T>& box, T threshold, Bo
 
 // Marks, by rank, at most `limit` survivors among `members`, whose indices are rising ranks.
 template <class T>
-void thin_class(const T* boxes, const Keyed* ranked, const Keyed* members, int64_t count,
-                int64_t limit, T threshold, char* survives) {
+void nms_in_class(const T* boxes, const Keyed* ranked, const Keyed* members, int64_t count,
+                  int64_t limit, T threshold, char* survives) {
   if (count == 1) {
     survives[members[0].index] = true;
     return;
@@ -80,8 +84,8 @@ void thin_class(const T* boxes, const Keyed* ranked, const Keyed* members, int64
 }
 
 template <class T>
-int64_t thin_image(const T* boxes, const std::vector<Keyed>& ranked, const int64_t* labels,
-                   int64_t limit, T threshold, int64_t* kept) {
+int64_t nms_in_image(const T* boxes, const std::vector<Keyed>& ranked, const int64_t* labels,
+                     int64_t limit, T threshold, int64_t* kept) {
   const int64_t count = ranked.size();
   std::vector<Keyed> by_class(count);
   for (int64_t rank = 0; rank < count; ++rank) {
@@ -92,8 +96,8 @@ int64_t thin_image(const T* boxes, const std::vector<Keyed>& ranked, const int64
   std::vector<char> survives(count);
   for (int64_t begin = 0, end = 0; begin < count; begin = end) {
     while (end < count && by_class[end].key == by_class[begin].key) ++end;
-    thin_class(boxes, ranked.data(), &by_class[begin], end - begin, limit, threshold,
-               survives.data());
+    nms_in_class(boxes, ranked.data(), &by_class[begin], end - begin, limit, threshold,
+                 survives.data());
   }
   int64_t size = 0;
   for (int64_t rank = 0; rank < count && size < limit; ++rank) {
@@ -111,17 +115,17 @@ void nms(int threads, Dtype dtype, const void* boxes, Dtype score_dtype, const v
     for (int64_t image = begin; image < end; ++image) {
       std::vector<Keyed> ranked;
       with_box_type(score_dtype, [&](auto type) {
-        const auto* own_scores = static_cast<const decltype(type)*>(scores) + image * count;
-        ranked = rank_candidates(own_scores, count, score_threshold);
+        const auto* image_scores = static_cast<const decltype(type)*>(scores) + image * count;
+        ranked = rank_candidates(image_scores, count, score_threshold);
       });
-      int64_t* own_kept = kept + image * limit;
+      int64_t* image_kept = kept + image * limit;
       with_box_type(dtype, [&](auto type) {
         using T = decltype(type);
-        counts[image] = thin_image(static_cast<const T*>(boxes) + image * count * kBoxFields,
-                                   ranked, labels ? labels + image * count : nullptr, limit,
-                                   T(iou_threshold), own_kept);
+        counts[image] = nms_in_image(static_cast<const T*>(boxes) + image * count * kBoxFields,
+                                     ranked, labels ? labels + image * count : nullptr, limit,
+                                     T(iou_threshold), image_kept);
       });
-      std::fill(own_kept + counts[image], own_kept + limit, -1);
+      std::fill(image_kept + counts[image], image_kept + limit, -1);
     }
   });
 }

@@ -1,6 +1,13 @@
-// Shuffle attention. Either kind of gate is sigmoid(slope * (x - mean) + offset), with a slope of
-// zero for the channel gate, so one loop serves a tile that holds channels of both kinds.
-// A task takes a tile from each half of the channels, because the shuffle interleaves the two.
+// Shuffle attention (Zhang and Yang, SA-Net, 2021). With the statistics of each channel's pixels,
+//
+//   channel gate: out = x * sigmoid(weight * mean + bias)
+//   spatial gate: out = x * sigmoid(weight * (x - mean) / sqrt(variance + eps) + bias)
+//
+// and output channel 2i + j is input channel j * C/2 + i.
+//
+// Either gate is sigmoid(slope * (x - mean) + offset), with a slope of zero for the channel gate,
+// so one loop serves channels of both kinds. A plane of a contiguous map is gated where it lies. A
+// channels-last map is copied to tiles, one from each half, because the shuffle interleaves those.
 #include <algorithm>
 
 #include "cpu/layers/numbers.h"
@@ -11,161 +18,205 @@ namespace {
 
 struct Settings {
   Addresses parameters;
-  int64_t k;
+  int64_t gate_width;  // the length of each parameter
   double eps;
 };
 
-// A tile in the summing type, as rows of kLanes. In a contiguous map all lanes are one channel.
-template <class T>
+// Gates an array: a plane, or a tile of kLanes interleaved channels.
+template <class T, bool kPlane>
 class Gate {
-  const int64_t size_, padded_size_;
-
  public:
-  const Scratch<T> x, grad;  // `apply` leaves its result in x, `differentiate` in grad
+  Gate(const Settings& settings, int64_t pixels)
+      : settings_(settings), pixels_(double(pixels)), size_(kPlane ? pixels : pixels * kLanes) {}
 
-  Gate(const Tiling& tiling, const Settings& settings, bool backward)
-      : size_(tiling.pixels * tiling.lanes()),
-        padded_size_(ceil_div(size_, kLanes) * kLanes),
-        x(padded_size_),
-        grad(backward ? padded_size_ : 0),
-        settings_(settings),
-        pixels_(double(tiling.pixels)),
-        one_channel_(!tiling.channels_last) {}
-
-  void apply(int64_t first_channel) {
+  // For a tile, `out` may be `x`.
+  template <class S>
+  void apply(int64_t first_channel, const S* x, S* out) const {
     vectorised([&] {
-      const Lanes c = measure(first_channel);
-      T* values = x;
-      if (c.any_spatial) {
-        for_rows([&](int64_t i, int lane) { values[i] *= c.gate(values[i], lane); });
-      } else {
-        const T gate = sigmoid(c.offset[0]);
-        T gates[kLanes];
-        IVYOLO_FOR_LANES(lane, kLanes) gates[lane] = gate;
-        if (!one_channel_)
-          IVYOLO_FOR_LANES(lane, kLanes) gates[lane] = sigmoid(c.offset[lane]);
-        for_rows([&](int64_t i, int lane) { values[i] *= gates[lane]; });
-      }
+      const Lanes c = measure(first_channel, x);
+      with_gate(c, [&](const auto& gate) {
+        for_each(x, out, [&](int64_t i, int lane) {
+          const T value = widen(x[i]);
+          out[i] = narrow<S>(value * gate(value, lane));
+        });
+      });
     });
   }
 
-  // Also writes the (weight, bias) gradient of each of the tile's `channels` to `shares`.
-  void differentiate(int64_t first_channel, int64_t channels, T* shares) {
+  // Also writes the (weight, bias) gradient of each of the `channels` to `plane_grads`. `partial`
+  // has room for the array. For a tile, `grad`, `partial` and `grad_x` may all be the same.
+  template <class S>
+  void differentiate(int64_t first_channel, int64_t channels, const S* x, const S* grad, T* partial,
+                     S* grad_x, T* plane_grads) const {
     vectorised([&] {
-      const Lanes c = measure(first_channel);
-      T *values = x, *grads = grad;
-      std::fill(grads + size_, grads + padded_size_, T(0));
-      double by_offset[kLanes], by_slope[kLanes];
-      sum_rows(by_offset, by_slope, [&](int64_t i, int lane) {
-        const T centred = values[i] - c.mean[lane], gate = c.gate(values[i], lane);
-        const T direct = grads[i] * gate, by_logit = direct * values[i] * (1 - gate);
-        grads[i] = direct + c.slope[lane] * by_logit;
-        return std::pair(by_logit, by_logit * centred);
+      const Lanes c = measure(first_channel, x);
+      double grad_offset[kLanes], grad_slope[kLanes];
+      with_gate(c, [&](const auto& gate_of) {
+        sum<1>(grad_offset, grad_slope, [&](int64_t i, int lane) {
+          const T value = widen(x[i]), gate = gate_of(value, lane);
+          const T direct = widen(grad[i]) * gate, grad_logit = direct * value * (1 - gate);
+          partial[i] = direct + c.slope[lane] * grad_logit;
+          return std::pair(grad_logit, grad_logit * (value - c.mean[lane]));
+        });
       });
 
-      // What reaches x through its mean and its variance.
+      // The gradient that reaches x through its mean and its variance.
       T constant[kLanes], linear[kLanes];
       IVYOLO_FOR_LANES(lane, kLanes) {
         const T through_mean = c.spatial[lane] ? -c.slope[lane] : c.weight[lane];
         const T through_variance = -c.slope[lane] * c.inverse_std[lane] * c.inverse_std[lane];
-        constant[lane] = through_mean * T(by_offset[lane] / pixels_);
-        linear[lane] = through_variance * T(by_slope[lane] / pixels_);
+        constant[lane] = through_mean * T(grad_offset[lane] / pixels_);
+        linear[lane] = through_variance * T(grad_slope[lane] / pixels_);
       }
-      for_rows([&](int64_t i, int lane) {
-        grads[i] += constant[lane] + linear[lane] * (values[i] - c.mean[lane]);
+      for_each(x, grad_x, [&](int64_t i, int lane) {
+        const T centred = widen(x[i]) - c.mean[lane];
+        grad_x[i] = narrow<S>(partial[i] + (constant[lane] + linear[lane] * centred));
       });
       for (int lane = 0; lane < channels; ++lane) {
-        shares[2 * lane] = T(c.spatial[lane] ? by_slope[lane] * c.inverse_std[lane]
-                                             : by_offset[lane] * c.mean[lane]);
-        shares[2 * lane + 1] = T(by_offset[lane]);
+        plane_grads[2 * lane] = T(c.spatial[lane] ? grad_slope[lane] * c.inverse_std[lane]
+                                                  : grad_offset[lane] * c.mean[lane]);
+        plane_grads[2 * lane + 1] = T(grad_offset[lane]);
       }
     });
   }
 
  private:
+  // Values to a step of a loop. A plane may be 16-bit, of which it takes 32 to fill a vector.
+  static constexpr int kWidth = kPlane ? 2 * kLanes : kLanes;
+
+  // Each lane's channel. In a plane all lanes are alike.
   struct Lanes {
     T mean[kLanes], inverse_std[kLanes], weight[kLanes], slope[kLanes], offset[kLanes];
     int32_t spatial[kLanes];
     bool any_spatial;
-
-    IVYOLO_INLINE T gate(T value, int lane) const {
-      return sigmoid(slope[lane] * (value - mean[lane]) + offset[lane]);
-    }
   };
 
+  // Calls body(gate), where gate(value, lane) takes no sigmoid for each value if it need not.
   template <class Body>
-  IVYOLO_INLINE void for_rows(const Body& body) const {
-    for (int64_t row = 0, end = padded_size_; row < end; row += kLanes) {
-      IVYOLO_FOR_LANES(lane, kLanes) body(row + lane, lane);
+  IVYOLO_INLINE static void with_gate(const Lanes& c, const Body& body) {
+    if (c.any_spatial) {
+      body([&](T value, int lane) {
+        return sigmoid(c.slope[lane] * (value - c.mean[lane]) + c.offset[lane]);
+      });
+    } else {
+      T gates[kLanes];
+      IVYOLO_FOR_LANES(lane, kLanes) gates[lane] = sigmoid(c.offset[lane]);
+      body([&](T, int lane) { return gates[lane]; });
     }
   }
 
-  // Sums the pairs that `terms` gives over each lane's channel. Short runs are added in T and
-  // the runs in double, so that a large plane costs no digits.
-  template <class Terms>
-  IVYOLO_INLINE void sum_rows(double* firsts, double* seconds, const Terms& terms) const {
-    constexpr int64_t kRun = 64 * kLanes;
+  // Calls body(index, lane) for each element. A plane's last step overlaps the one before it,
+  // and meanwhile the next plane of `x`, and the next but one of `out`, are prefetched.
+  template <class S, class Body>
+  IVYOLO_INLINE void for_each(const S* x, S* out, const Body& body) const {
+    const int64_t size = size_;
+    if (size < kWidth) {
+      for (int i = 0; i < size; ++i) body(i, 0);
+      return;
+    }
+    for (int64_t next = 0; next < size; next += kWidth) {
+      const int64_t first = at_most(next, size - kWidth);
+      for (int line = 0; kPlane && line < kWidth; line += 64 / sizeof(S)) {
+        __builtin_prefetch(x + size + first + line);
+        __builtin_prefetch(out + 2 * size + first + line, true, 2);
+      }
+      IVYOLO_FOR_LANES(i, kWidth) body(first + i, kPlane ? 0 : i);
+    }
+  }
+
+  // Sums the pairs that terms(index, lane) gives over each lane's channel, in kChains independent
+  // sums. Short runs are added in T and the runs in double, so a large plane costs no digits.
+  template <int kChains, class Terms>
+  IVYOLO_INLINE void sum(double* firsts, double* seconds, const Terms& terms) const {
+    constexpr int kStep = kChains * kWidth;
+    constexpr int64_t kRun = 64 * kStep;
+    const int64_t size = size_, whole = size / kWidth * kWidth;
     IVYOLO_FOR_LANES(lane, kLanes) firsts[lane] = seconds[lane] = 0;
-    for (int64_t run = 0; run < padded_size_; run += kRun) {
-      T first[kLanes], second[kLanes];
-      IVYOLO_FOR_LANES(lane, kLanes) first[lane] = second[lane] = 0;
-      for (int64_t row = run, end = at_most(run + kRun, padded_size_); row < end; row += kLanes) {
+    for (int64_t run = 0; run < whole; run += kRun) {
+      T first[kStep] = {}, second[kStep] = {};
+      const auto add = [&](int chain, int64_t start) {
+        IVYOLO_FOR_LANES(i, kWidth) {
+          const std::pair<T, T> term = terms(start + i, kPlane ? 0 : i);
+          first[chain * kWidth + i] += term.first;
+          second[chain * kWidth + i] += term.second;
+        }
+      };
+      int64_t i = run;
+      const int64_t end = at_most(run + kRun, whole);
+      for (; i + kStep <= end; i += kStep) {
+#pragma GCC unroll 4
+        for (int chain = 0; chain < kChains; ++chain) add(chain, i + chain * kWidth);
+      }
+      for (; kChains > 1 && i < end; i += kWidth) add(0, i);
+#pragma GCC unroll 4
+      for (int part = 0; part < kStep; part += kLanes) {
         IVYOLO_FOR_LANES(lane, kLanes) {
-          const std::pair<T, T> term = terms(row + lane, lane);
-          first[lane] += term.first, second[lane] += term.second;
+          firsts[lane] += first[part + lane];
+          seconds[lane] += second[part + lane];
         }
       }
-      IVYOLO_FOR_LANES(lane, kLanes) firsts[lane] += first[lane], seconds[lane] += second[lane];
     }
-    if (one_channel_) share_total(firsts), share_total(seconds);
+    if constexpr (kPlane) {
+      T first_rest[kWidth] = {}, second_rest[kWidth] = {};
+      IVYOLO_FOR_LANES(i, int(size - whole) & (kWidth - 1)) {
+        const std::pair<T, T> term = terms(whole + i, 0);
+        first_rest[i] = term.first;
+        second_rest[i] = term.second;
+      }
+      IVYOLO_FOR_LANES(lane, kLanes) {
+        firsts[lane] += first_rest[lane] + first_rest[kLanes + lane];
+        seconds[lane] += second_rest[lane] + second_rest[kLanes + lane];
+      }
+      const double first = total(firsts), second = total(seconds);
+      IVYOLO_FOR_LANES(lane, kLanes) firsts[lane] = first, seconds[lane] = second;
+    }
   }
 
-  IVYOLO_INLINE static void share_total(double* sums) {
+  IVYOLO_INLINE static double total(const double* sums) {
     double quarter[4];
     for (int i = 0; i < 4; ++i) quarter[i] = (sums[i] + sums[i + 8]) + (sums[i + 4] + sums[i + 12]);
-    const double total = (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
-    IVYOLO_FOR_LANES(lane, kLanes) sums[lane] = total;
+    return (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
   }
 
-  IVYOLO_INLINE Lanes measure(int64_t first_channel) const {
+  template <class S>
+  IVYOLO_INLINE Lanes measure(int64_t first_channel, const S* x) const {
     Lanes c;
     T bias[kLanes];
-    int64_t place = first_channel % settings_.k;
-    bool spatial = first_channel / settings_.k % 2;
-    c.any_spatial = false;
+    int64_t index = first_channel % settings_.gate_width;
+    bool spatial = first_channel / settings_.gate_width % 2;
     const auto parameter = [&](int which) {
-      return reinterpret_cast<const T*>(settings_.parameters[2 * spatial + which])[place];
+      return reinterpret_cast<const T*>(settings_.parameters[2 * spatial + which])[index];
     };
-    if (one_channel_) {
+    c.any_spatial = spatial;
+    if constexpr (kPlane) {
       const T weight = parameter(0), offset = parameter(1);
       IVYOLO_FOR_LANES(i, kLanes) c.weight[i] = weight, bias[i] = offset, c.spatial[i] = spatial;
-      c.any_spatial = spatial;
     } else {
       for (int i = 0; i < kLanes; ++i) {
         c.weight[i] = parameter(0), bias[i] = parameter(1), c.spatial[i] = spatial;
         c.any_spatial |= spatial;
-        if (++place == settings_.k) place = 0, spatial = !spatial;
+        if (++index == settings_.gate_width) index = 0, spatial = !spatial;
       }
     }
 
     // The second pass takes the variance about the first one's mean, and corrects that mean.
-    T* values = x;
     const double per_pixel = 1 / pixels_;
     double sums[kLanes], squares[kLanes];
-    std::fill(values + size_, values + padded_size_, T(0));
-    sum_rows(sums, squares, [&](int64_t i, int) { return std::pair(values[i], T(0)); });
-    IVYOLO_FOR_LANES(lane, kLanes)
-      c.mean[lane] = T(sums[lane] * per_pixel), c.inverse_std[lane] = 0;
+    sum<4 * kLanes / kWidth>(sums, squares,
+                             [&](int64_t i, int) { return std::pair(widen(x[i]), T(0)); });
+    IVYOLO_FOR_LANES(lane, kLanes) {
+      c.mean[lane] = T(sums[lane] * per_pixel);
+      c.inverse_std[lane] = 0;
+    }
     if (c.any_spatial) {
-      std::fill(values + size_, values + padded_size_, c.mean[0]);
-      sum_rows(sums, squares, [&](int64_t i, int lane) {
-        const T centred = values[i] - c.mean[lane];
+      sum<4 * kLanes / kWidth>(sums, squares, [&](int64_t i, int lane) {
+        const T centred = widen(x[i]) - c.mean[lane];
         return std::pair(centred, centred * centred);
       });
       IVYOLO_FOR_LANES(lane, kLanes) {
-        const double drift = sums[lane] * per_pixel;
-        const double variance = at_least(0.0, squares[lane] * per_pixel - drift * drift);
-        c.mean[lane] += T(drift);
+        const double correction = sums[lane] * per_pixel;
+        const double variance = at_least(0.0, squares[lane] * per_pixel - correction * correction);
+        c.mean[lane] += T(correction);
         const T inverse_std = 1 / std::sqrt(T(variance + settings_.eps));
         c.inverse_std[lane] = c.spatial[lane] ? inverse_std : T(0);
       }
@@ -179,46 +230,109 @@ class Gate {
 
   const Settings& settings_;
   const double pixels_;
-  const bool one_channel_;
+  const int64_t size_;
 };
 
-// Calls visit(tile element, map element) for a task's two tiles. `tile` describes the one in the
-// first half of the channels; in a shuffled map the two halves alternate.
-template <bool kShuffled, class S, class T, class Visit>
-void visit_halves(const Tile& tile, S* map, int64_t channels, T* first, T* second, Visit visit) {
-  S* a = map + tile.start(kShuffled ? 2 * tile.first_channel : tile.first_channel, channels);
-  const int64_t gap = tile.start(kShuffled ? 1 : channels / 2, channels) - tile.start(0, channels);
-  vectorised([&] {
-    if (kShuffled && tile.channels_last) {
+// The tiles of one task: the same channels of the first half and of the second.
+template <class T>
+struct TilePair {
+  const Scratch<T> half[2];
+
+  explicit TilePair(int64_t pixels)
+      : half{Scratch<T>(pixels * kLanes), Scratch<T>(pixels * kLanes)} {}
+
+  template <bool kShuffled, class S>
+  void load(const Tile& tile, const S* map, int64_t channels) const {
+    visit<kShuffled>(tile, map, channels, [](T& to, const S& from) { to = widen(from); });
+  }
+
+  template <bool kShuffled, class S>
+  void store(const Tile& tile, S* map, int64_t channels) const {
+    visit<kShuffled>(tile, map, channels, [](const T& from, S& to) { to = narrow<S>(from); });
+  }
+
+ private:
+  // Calls copy(tile element, map element). In a shuffled map the two halves alternate.
+  template <bool kShuffled, class S, class Copy>
+  void visit(const Tile& tile, S* map, int64_t channels, Copy copy) const {
+    constexpr int kStep = kShuffled ? 2 : 1;
+    S* start = map + tile.start(kStep * tile.first_channel, channels);
+    T *first = half[0], *second = half[1];
+    vectorised([&] {
       tile.for_each(channels, [=](int64_t i, int64_t offset, int64_t lane) {
-        visit(first[i], a[offset + 2 * lane]), visit(second[i], a[offset + 2 * lane + 1]);
+        copy(first[i], start[offset + kStep * lane]);
+        copy(second[i], start[offset + kStep * lane + (kShuffled ? 1 : channels / 2)]);
       });
-    } else {
-      tile.for_each(channels, [=](int64_t i, int64_t offset, int64_t lane) {
-        visit(first[i], a[offset + lane]), visit(second[i], a[offset + lane + gap]);
-      });
+    });
+  }
+};
+
+// The plane of the output that plane `plane` of a batch of inputs becomes.
+int64_t shuffled_plane(int64_t plane, int64_t channels) {
+  const int64_t channel = plane % channels, half = channels / 2;
+  return plane - channel + (channel < half ? 2 * channel : 2 * (channel - half) + 1);
+}
+
+template <class S, class T = Sum<S>>
+void forward(int threads, const S* x, S* out, const Tiling& map, const Settings& settings) {
+  const int64_t channels = map.channels, pixels = map.pixels, work = 4 * map.elements();
+  if (!map.channels_last) {
+    const Gate<T, true> gate(settings, pixels);
+    return parallel_for(threads, map.count(), work, [&](int64_t begin, int64_t end) {
+      for (int64_t plane = begin; plane < end; ++plane) {
+        gate.apply(plane % channels, x + plane * pixels,
+                   out + shuffled_plane(plane, channels) * pixels);
+      }
+    });
+  }
+  const Gate<T, false> gate(settings, pixels);
+  const Tiling first_half{map.batch, channels / 2, pixels, true};
+  parallel_for(threads, first_half.count(), work, [&](int64_t begin, int64_t end) {
+    const TilePair<T> values(pixels);
+    for (int64_t index = begin; index < end; ++index) {
+      const Tile tile = first_half[index];
+      values.template load<false>(tile, x, channels);
+      for (int j : {0, 1}) {
+        gate.template apply<T>(tile.first_channel + j * channels / 2, values.half[j],
+                               values.half[j]);
+      }
+      values.template store<true>(tile, out, channels);
     }
   });
 }
 
-template <bool kShuffled, class S>
-void load(const Tile& tile, const S* map, int64_t channels, Sum<S>* first, Sum<S>* second) {
-  visit_halves<kShuffled>(tile, map, channels, first, second,
-                          [](Sum<S>& to, const S& from) { to = widen(from); });
-}
-
-template <bool kShuffled, class S>
-void store(const Tile& tile, S* map, int64_t channels, Sum<S>* first, Sum<S>* second) {
-  visit_halves<kShuffled>(tile, map, channels, first, second,
-                          [](const Sum<S>& from, S& to) { to = narrow<S>(from); });
-}
-
-template <class T, class Task>
-void for_tasks(int threads, const Tiling& half, const Settings& settings, bool backward,
-               const Task& task) {
-  parallel_for(threads, half.count(), 8 * half.elements(), [&](int64_t begin, int64_t end) {
-    Gate<T> first(half, settings, backward), second(half, settings, backward);
-    for (int64_t index = begin; index < end; ++index) task(half[index], first, second);
+template <class S, class T = Sum<S>>
+void backward(int threads, const S* grad, const S* x, S* grad_x, T* plane_grads, const Tiling& map,
+              const Settings& settings) {
+  const int64_t channels = map.channels, pixels = map.pixels, work = 4 * map.elements();
+  if (!map.channels_last) {
+    const Gate<T, true> gate(settings, pixels);
+    return parallel_for(threads, map.count(), work, [&](int64_t begin, int64_t end) {
+      const Scratch<T> partial(pixels);
+      for (int64_t plane = begin; plane < end; ++plane) {
+        gate.differentiate(plane % channels, 1, x + plane * pixels,
+                           grad + shuffled_plane(plane, channels) * pixels, partial,
+                           grad_x + plane * pixels, plane_grads + 2 * plane);
+      }
+    });
+  }
+  const Gate<T, false> gate(settings, pixels);
+  const Tiling first_half{map.batch, channels / 2, pixels, true};
+  parallel_for(threads, first_half.count(), work, [&](int64_t begin, int64_t end) {
+    const TilePair<T> values(pixels), grads(pixels);
+    for (int64_t index = begin; index < end; ++index) {
+      const Tile tile = first_half[index];
+      values.template load<false>(tile, x, channels);
+      grads.template load<true>(tile, grad, channels);
+      for (int j : {0, 1}) {
+        const int64_t channel = tile.first_channel + j * channels / 2;
+        T* in_place = grads.half[j];
+        gate.template differentiate<T>(channel, tile.channels, values.half[j], in_place, in_place,
+                                       in_place,
+                                       plane_grads + 2 * (tile.image * channels + channel));
+      }
+      grads.template store<false>(tile, grad_x, channels);
+    }
   });
 }
 
@@ -229,34 +343,20 @@ void shuffle_attention(int threads, Dtype dtype, const void* x, Addresses parame
                        int64_t k, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    using T = Sum<S>;
-    for_tasks<T>(threads, {batch, channels / 2, pixels, channels_last}, {parameters, k, eps}, false,
-                 [&](const Tile& tile, Gate<T>& first, Gate<T>& second) {
-                   load<false>(tile, static_cast<const S*>(x), channels, first.x, second.x);
-                   first.apply(tile.first_channel);
-                   second.apply(tile.first_channel + channels / 2);
-                   store<true>(tile, static_cast<S*>(out), channels, first.x, second.x);
-                 });
+    forward(threads, static_cast<const S*>(x), static_cast<S*>(out),
+            {batch, channels, pixels, channels_last}, {parameters, k, eps});
   });
 }
 
 void shuffle_attention_backward(int threads, Dtype dtype, const void* grad, const void* x,
-                                Addresses parameters, void* grad_x, void* shares, int64_t batch,
-                                int64_t channels, int64_t pixels, bool channels_last, int64_t k,
-                                double eps) {
+                                Addresses parameters, void* grad_x, void* plane_grads,
+                                int64_t batch, int64_t channels, int64_t pixels, bool channels_last,
+                                int64_t k, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    using T = Sum<S>;
-    for_tasks<T>(
-        threads, {batch, channels / 2, pixels, channels_last}, {parameters, k, eps}, true,
-        [&](const Tile& tile, Gate<T>& first, Gate<T>& second) {
-          load<false>(tile, static_cast<const S*>(x), channels, first.x, second.x);
-          load<true>(tile, static_cast<const S*>(grad), channels, first.grad, second.grad);
-          T* share = static_cast<T*>(shares) + 2 * (tile.image * channels + tile.first_channel);
-          first.differentiate(tile.first_channel, tile.channels, share);
-          second.differentiate(tile.first_channel + channels / 2, tile.channels, share + channels);
-          store<false>(tile, static_cast<S*>(grad_x), channels, first.grad, second.grad);
-        });
+    backward(threads, static_cast<const S*>(grad), static_cast<const S*>(x),
+             static_cast<S*>(grad_x), static_cast<Sum<S>*>(plane_grads),
+             {batch, channels, pixels, channels_last}, {parameters, k, eps});
   });
 }
 

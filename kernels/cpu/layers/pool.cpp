@@ -1,4 +1,8 @@
-// Three chained max-pools, each as a pass along the rows and a pass down the columns.
+// The pyramid max-pool. With pool the maximum over a window of 2 * radius + 1 pixels a side,
+//
+//   out = cat(x, pool(x), pool(pool(x)), pool(pool(pool(x))))
+//
+// Each pool is a pass along the rows and a pass down the columns.
 //
 // Values are compared as integers that sort as the floats do, with NaN on top and the padding
 // below minus infinity. A maximum is then one instruction, and 16-bit data needs no conversion.
@@ -43,6 +47,20 @@ struct Axis {
   }
 };
 
+// The maximum along `axis` for each of a row's `pixels`. `in` is padded wherever a tap may fall.
+template <class K>
+IVYOLO_INLINE void window_maxima(Axis axis, const K* in, K* out, int64_t pixels) {
+  for (int64_t i = 0; i < pixels * kLanes; i += kLanes) {
+    K best[kLanes];
+    IVYOLO_FOR_LANES(lane, kLanes) best[lane] = kPadding<K>;
+    axis.for_taps<K>([&](K tap) {
+      IVYOLO_FOR_LANES(lane, kLanes)
+        best[lane] = at_least(in[i + tap * axis.step + lane], best[lane]);
+    });
+    IVYOLO_FOR_LANES(lane, kLanes) out[i + lane] = best[lane];
+  }
+}
+
 // The passes over a tile. They run in whole blocks, and so into the margin of each buffer.
 template <class K>
 class Passes {
@@ -66,35 +84,36 @@ class Passes {
     }
   }
 
-  // The maximum of each window and, if kWinners, the first tap that reaches it. A pass down the
+  // The maximum of each window and, if kArgmax, the first tap that reaches it. A pass down the
   // columns finds padding in the margin of `in`; one along the rows must skip the next row.
-  template <bool kAcross, bool kWinners>
-  void maximum(const K* in, K* out, K* winners) const {
+  template <bool kAcross, bool kArgmax>
+  void maximum(const K* in, K* out, K* argmax) const {
     vectorised([&] {
       const Axis axis = kAcross ? across : down;
       const K *first = first_tap_, *last = last_tap_;
       for (int64_t i = 0, end = size; i < end; i += kBlock) {
-        K best[kBlock], winner[kBlock];
-        IVYOLO_FOR_LANES(lane, kBlock) best[lane] = kPadding<K>, winner[lane] = 0;
+        K best[kBlock], best_tap[kBlock];
+        IVYOLO_FOR_LANES(lane, kBlock) best[lane] = kPadding<K>, best_tap[lane] = 0;
         axis.for_taps<K>([&](K tap) {
           const K* source = in + i + tap * axis.step;
           IVYOLO_FOR_LANES(lane, kBlock) {
             const bool inside = !kAcross || (tap >= first[i + lane]) & (tap <= last[i + lane]);
             const K read = source[lane], value = inside ? read : kPadding<K>;
-            if constexpr (kWinners) winner[lane] = value > best[lane] ? tap : winner[lane];
+            if constexpr (kArgmax) best_tap[lane] = value > best[lane] ? tap : best_tap[lane];
             best[lane] = at_least(value, best[lane]);
           }
         });
         IVYOLO_FOR_LANES(lane, kBlock) out[i + lane] = best[lane];
-        if constexpr (kWinners)
-          IVYOLO_FOR_LANES(lane, kBlock) winners[i + lane] = winner[lane];
+        if constexpr (kArgmax)
+          IVYOLO_FOR_LANES(lane, kBlock) argmax[i + lane] = best_tap[lane];
       }
     });
   }
 
-  // Gives each element the gradients of the windows that it won. The margin of `grad` is zero.
+  // Gives each element the gradients of the windows whose argmax it is. The margin of `grad` is
+  // zero.
   template <class T>
-  void route(Axis axis, const K* winners, const T* grad, T* out) const {
+  void route(Axis axis, const K* argmax, const T* grad, T* out) const {
     vectorised([=] {
       for (int64_t i = 0, end = size; i < end; i += kBlock) {
         T sum[kBlock];
@@ -103,7 +122,7 @@ class Passes {
           const int64_t window = i - tap * axis.step;
           IVYOLO_FOR_LANES(lane, kBlock) {
             const T share = grad[window + lane];
-            sum[lane] += winners[window + lane] == tap ? share : T(0);
+            sum[lane] += argmax[window + lane] == tap ? share : T(0);
           }
         });
         IVYOLO_FOR_LANES(lane, kBlock) out[i + lane] = sum[lane];
@@ -151,6 +170,52 @@ void forward(int threads, const S* x, S* out, Tiling tiling, int64_t height, int
   });
 }
 
+// A channels-last result is written a cache line at a time, far apart, and waiting for those lines
+// is what takes the time. So a pool goes row by row, and writes each row as it prefetches another.
+template <class S>
+void forward_channels_last(int threads, const S* x, S* out, Tiling tiling, int64_t height,
+                           int64_t width, int radius) {
+  using K = Key<S>;
+  const int64_t channels = tiling.channels, row_size = width * kLanes;
+  const Axis across{kLanes, at_most<int64_t>(radius, width - 1)};
+  const Axis down{row_size, at_most<int64_t>(radius, height - 1)};
+  parallel_for(threads, tiling.count(), 8 * tiling.elements(), [&](int64_t begin, int64_t end) {
+    const int64_t size = height * row_size, margin = down.radius * row_size;
+    const Scratch<K> levels[] = {Scratch<K>(size, margin, kPadding<K>),
+                                 Scratch<K>(size, margin, kPadding<K>)};
+    const Scratch<K> column_maxima(row_size, across.radius * kLanes, kPadding<K>);
+    for (int64_t index = begin; index < end; ++index) {
+      const Tile tile = tiling[index];
+      const Tile one_row{0, 0, tile.channels, width, true};
+      const S* source = x + tile.start(tile.first_channel, channels);
+      S* stack = out + tile.start(tile.first_channel, 4 * channels);
+      vectorised([&] {
+        for (int level = 0; level < 4; ++level) {
+          for (int64_t row = 0; row < height; ++row) {
+            K* keys = levels[level % 2] + row * row_size;
+            const S* from = source + row * width * channels;
+            S* to = stack + row * width * 4 * channels + level * channels;
+            if (level == 0) {
+              one_row.for_each(channels, [=](int64_t i, int64_t offset, int64_t lane) {
+                keys[i] = to_key(from[offset + lane]);
+              });
+            } else {
+              window_maxima<K>(down, levels[1 - level % 2] + row * row_size, column_maxima, width);
+              window_maxima<K>(across, column_maxima, keys, width);
+            }
+            for (int64_t column = width; column < 2 * width; ++column) {
+              __builtin_prefetch(to + column * 4 * channels, true, 2);
+            }
+            one_row.for_each(4 * channels, [=](int64_t i, int64_t offset, int64_t lane) {
+              to[offset + lane] = from_key<S>(keys[i]);
+            });
+          }
+        }
+      });
+    }
+  });
+}
+
 template <class S>
 void backward(int threads, const S* grad, const S* out, S* grad_x, Tiling tiling, int64_t height,
               int64_t width, int radius) {
@@ -160,7 +225,7 @@ void backward(int threads, const S* grad, const S* out, S* grad_x, Tiling tiling
     const Passes<K> passes(height, width, tiling.lanes(), radius);
     const int64_t size = passes.size, margin = passes.margin;
     const Scratch<K> key_tile(size, margin), rows(size, margin, kPadding<K>);
-    const Scratch<K> won_across(size, margin), won_down(size, margin);
+    const Scratch<K> argmax_across(size, margin), argmax_down(size, margin);
     const Scratch<T> sum_tile(size, margin), row_sums(size, margin);
     K* keys = key_tile;
     T* sums = sum_tile;
@@ -171,10 +236,10 @@ void backward(int threads, const S* grad, const S* out, S* grad_x, Tiling tiling
         if (level < 3) {
           visit_level(tile, out, tiling.channels, level, 4,
                       [keys](int64_t i, const S& value) { keys[i] = K(to_key(value)); });
-          passes.template maximum<true, true>(keys, rows, won_across);
-          passes.template maximum<false, true>(rows, keys, won_down);
-          passes.template route<T>(passes.down, won_down, sums, row_sums);
-          passes.template route<T>(passes.across, won_across, row_sums, sums);
+          passes.template maximum<true, true>(keys, rows, argmax_across);
+          passes.template maximum<false, true>(rows, keys, argmax_down);
+          passes.template route<T>(passes.down, argmax_down, sums, row_sums);
+          passes.template route<T>(passes.across, argmax_across, row_sums, sums);
         }
         visit_level(tile, grad, tiling.channels, level, 4,
                     [sums](int64_t i, const S& value) { sums[i] += widen(value); });
@@ -192,8 +257,9 @@ void pyramid_max_pool(int threads, Dtype dtype, const void* x, void* out, int64_
                       int radius) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    forward(threads, static_cast<const S*>(x), static_cast<S*>(out),
-            {batch, channels, height * width, channels_last}, height, width, radius);
+    const auto kernel = channels_last ? forward_channels_last<S> : forward<S>;
+    kernel(threads, static_cast<const S*>(x), static_cast<S*>(out),
+           {batch, channels, height * width, channels_last}, height, width, radius);
   });
 }
 

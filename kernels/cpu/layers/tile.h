@@ -1,5 +1,5 @@
-// Pooling and attention copy a few channels of one image into a cache-sized tile and work there,
-// so that one set of flat loops serves both memory layouts. A tile of a contiguous map is one
+// Pooling and attention work on a cache-sized tile at a time: a few channels of one image, in a
+// form for which one set of flat loops serves both layouts. A tile of a contiguous map is one
 // plane. A tile of a channels-last map is kLanes planes, interleaved as they were.
 #pragma once
 

@@ -51,8 +51,9 @@ def _report_once(problem: str) -> None:
     warnings.warn(f"{problem}. Until then a slower path is used.", RuntimeWarning, stacklevel=5)
 
 
-def _has_kernel(device: torch.device, gpu_family: _native.Family, required: bool) -> bool:
-    if device.type == "cpu":
+def _has_kernel(device: torch.device | None, gpu_family: _native.Family, required: bool) -> bool:
+    """``device`` is None for the CPU, since reading a device's type is slow."""
+    if device is None:
         problem = _native.problem("cpu")
     elif device.type == "cuda":
         problem = _native.problem(gpu_family, device.index)
@@ -88,7 +89,7 @@ def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:
         return False
     if backend == "auto" and _is_exporting():
         return False
-    return _has_kernel(tensor.device, gpu_family, backend == "fused")
+    return _has_kernel(None if tensor.is_cpu else tensor.device, gpu_family, backend == "fused")
 
 
 def choose_box_op(boxes: Tensor, op: Any, reference: Callable[P, R]) -> Callable[P, R]:
@@ -101,7 +102,7 @@ def choose_box_op(boxes: Tensor, op: Any, reference: Callable[P, R]) -> Callable
     if _choice.backend == "reference" or not isinstance(boxes, Tensor):
         return reference
     if torch.jit.is_tracing():  # a trace cannot hold the references' loops
-        if _has_kernel(boxes.device, "cuda", False):
+        if _has_kernel(None if boxes.is_cpu else boxes.device, "cuda", False):
             return op
     elif _is_exporting():
         return reference

@@ -109,9 +109,23 @@ def batch_norm_silu(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None
 
 
 def boxes(name: str, value: Tensor, form: str, dimensions: range) -> None:
+    """``value`` holds boxes, and has a number of dimensions in that range. ``form`` shows both."""
     tensor(name, value)
     if value.dim() not in dimensions or value.shape[-1] != 5:
         raise ValueError(f"{name} has shape {list(value.shape)}, but must have {form}")
+
+
+def _are_cpu_floats(first: Tensor, second: Tensor) -> bool:
+    """With a test of the shapes, this passes the usual call of a box op in a third of the time.
+
+    On ten boxes the full checks take longer than the kernel. They decide all that this does not.
+    """
+    return (
+        type(first) is type(second) is Tensor
+        and first.dtype is second.dtype is torch.float32
+        and first.is_cpu
+        and second.is_cpu
+    )
 
 
 def _second_boxes(boxes1: Tensor, boxes2: Tensor, shape: Sequence[int]) -> None:
@@ -120,15 +134,27 @@ def _second_boxes(boxes1: Tensor, boxes2: Tensor, shape: Sequence[int]) -> None:
         raise TypeError(f"boxes2 has dtype {boxes2.dtype}, but boxes1 has {boxes1.dtype}")
 
 
-def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> None:
+def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> tuple[int, ...]:
+    """Returns the shape of the result."""
+    if _are_cpu_floats(boxes1, boxes2):
+        shape1, shape2 = boxes1.shape, boxes2.shape
+        if len(shape1) == len(shape2) == 2 and shape1[1] == shape2[1] == 5:
+            return shape1[0], shape2[0]
     boxes("boxes1", boxes1, "[..., N, 5]", range(2, 64))
     boxes("boxes2", boxes2, "[..., M, 5]", range(2, 64))
     _second_boxes(boxes1, boxes2, boxes1.shape[:-2] + boxes2.shape[-2:])
+    return *boxes1.shape[:-1], boxes2.shape[-2]
 
 
-def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> None:
+def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> tuple[int, ...]:
+    """Returns the shape of the result."""
+    if _are_cpu_floats(boxes1, boxes2):
+        shape = boxes1.shape
+        if len(shape) == 2 and shape[1] == 5 and boxes2.shape == shape:
+            return (shape[0],)
     boxes("boxes1", boxes1, "[..., 5]", range(1, 64))
     _second_boxes(boxes1, boxes2, boxes1.shape)
+    return boxes1.shape[:-1]
 
 
 def _scored(candidates: Tensor, scores: Tensor, threshold: float, labels: Tensor | None) -> None:
@@ -143,6 +169,10 @@ def _scored(candidates: Tensor, scores: Tensor, threshold: float, labels: Tensor
 def nms_rotated(
     candidates: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None
 ) -> None:
+    if labels is None and _are_cpu_floats(candidates, scores) and 0 <= iou_threshold <= 1:
+        shape = scores.shape
+        if len(shape) == 1 and candidates.shape == (shape[0], 5):
+            return
     boxes("boxes", candidates, "[N, 5]", range(2, 3))
     _scored(candidates, scores, iou_threshold, labels)
 

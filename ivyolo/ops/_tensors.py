@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_WIDE = frozenset({torch.float32, torch.float64})
+
 
 def is_channels_last(x: Tensor) -> bool:
     """True for a channels-last map and for a slice of one. Kernels treat all else as contiguous."""
@@ -27,7 +29,7 @@ def empty_like(x: Tensor) -> Tensor:
 
 def acc_dtype(x: Tensor) -> torch.dtype:
     """The type in which values of ``x`` are accumulated."""
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
+    return torch.float64 if x.dtype is torch.float64 else torch.float32
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -37,7 +39,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     """Contiguous, and float32 if it was narrower."""
-    return cast(tensor, acc_dtype(tensor)).contiguous()
+    return (tensor if tensor.dtype in _WIDE else tensor.float()).contiguous()
 
 
 def as_parameter(parameter: Tensor, x: Tensor) -> Tensor:

@@ -33,12 +33,12 @@ def paired_box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 
 def _empty(boxes: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return torch.empty(shape, dtype=acc_dtype(boxes), device=boxes.device)
+    # By keyword, torch does not first try the shape as one integer, which takes 0.3 microseconds.
+    return torch.empty(size=shape, dtype=acc_dtype(boxes), device=boxes.device)
 
 
 def _allocate_matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    _checks.box_iou_rotated(boxes1, boxes2)
-    return _empty(boxes1, (*boxes1.shape[:-1], boxes2.shape[-2]))
+    return _empty(boxes1, _checks.box_iou_rotated(boxes1, boxes2))
 
 
 def _matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -48,8 +48,7 @@ def _matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 
 def _allocate_paired(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    _checks.paired_box_iou_rotated(boxes1, boxes2)
-    return _empty(boxes1, boxes1.shape[:-1])
+    return _empty(boxes1, _checks.paired_box_iou_rotated(boxes1, boxes2))
 
 
 def _paired(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -59,8 +58,7 @@ def _paired(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 
 def _allocate_gradients(grad: Tensor, boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
-    _checks.paired_box_iou_rotated(boxes1, boxes2)
-    _checks.tensor("grad", grad, boxes1, boxes1.shape[:-1])
+    _checks.tensor("grad", grad, boxes1, _checks.paired_box_iou_rotated(boxes1, boxes2))
     return _empty(boxes1, boxes1.shape), _empty(boxes1, boxes1.shape)
 
 

@@ -59,7 +59,7 @@ def _single(
     boxes: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
 ) -> Tensor:
     _checks.nms_rotated(boxes, scores, iou_threshold, labels)
-    kept = torch.empty(boxes.shape[0], dtype=torch.int64, device=boxes.device)
+    kept = torch.empty_like(scores, dtype=torch.int64, memory_format=torch.contiguous_format)
     count = box_kernels(boxes).nms(
         boxes=widened(boxes),
         scores=widened(scores),

@@ -19,6 +19,9 @@ from setuptools.command.build_ext import build_ext
 CXX_FLAGS = ["-std=c++17", "-g0", "-fPIC", "-fvisibility=hidden", "-Ikernels"]
 BINDING_FLAGS = ["-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math"]
+SHARED_FLAGS = (
+    ["-bundle", "-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
+)
 NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Ikernels"]
 
 # Box geometry must round alike on the CPU and the GPU, so in these files the compiler may not fuse
@@ -151,7 +154,8 @@ class NinjaBuild(build_ext):
     def link_command(self, extension: Extension) -> list[str]:
         if extension.name == "ivyolo._cuda":
             return [nvcc, "-shared"]
-        return [*self.compiler.linker_so_cxx, *self.openmp]
+        extra = shlex.split(os.environ.get("LDFLAGS", ""))
+        return [*self.compiler.compiler_cxx, *SHARED_FLAGS, *self.openmp, *extra]
 
 
 nvcc = None

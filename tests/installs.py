@@ -2,11 +2,13 @@
 
     python -m tests.installs [CASE ...]
 
-Each case gets a new environment and runs ``ivyolo doctor`` and a short ``ivyolo demo``. It
+Each case runs ``ivyolo doctor`` and a short ``ivyolo demo``. Cases that need the same torch share
+an environment, from which each removes its ivyolo, since torch is what takes long. This
 downloads several versions of torch, so it is not part of the tests. ``CPU_TORCH`` holds pip's
 arguments for a CPU-only torch.
 """
 
+import functools
 import os
 import shlex
 import subprocess
@@ -45,25 +47,33 @@ def build(folder):
     run(folder / "tools/bin/python", "-m", "build", "--outdir", folder / "dist", folder / "clone")
 
 
+@functools.cache
+def environment(torch, built):
+    """A new environment that holds only ``torch`` and what that needs."""
+    folder = Path(tempfile.mkdtemp(dir=built))
+    venv.create(folder, with_pip=True)
+    run(folder / "bin/pip", "install", "--no-compile", *shlex.split(torch))
+    return folder
+
+
 def check(name, built):
     pattern, torch, changes = CASES[name]
     source = f"git+{ROOT.as_uri()}" if pattern == "git" else next((built / "dist").glob(pattern))
-    with tempfile.TemporaryDirectory() as folder:
-        venv.create(folder, with_pip=True)
-        python, ivyolo = Path(folder, "bin/python"), Path(folder, "bin/ivyolo")
-        pip = python, "-m", "pip", "install", "--no-compile"
-        run(*pip, *shlex.split(torch))
-        start = time.monotonic()
-        run(*pip, "--no-cache-dir", source, env=os.environ | changes)
-        seconds = time.monotonic() - start
+    folder = environment(torch, built)
+    pip, ivyolo = folder / "bin/pip", folder / "bin/ivyolo"
+    start = time.monotonic()
+    run(pip, "install", "--no-compile", "--no-cache-dir", source, env=os.environ | changes)
+    seconds = time.monotonic() - start
 
-        report = run(ivyolo, "doctor", cwd=folder)
-        assert ("install a C++ compiler" in report) == bool(changes), report
-        assert ("  ok  " in report) != bool(changes), report
-        assert "mAP50" in run(ivyolo, "demo", "--epochs=1", cwd=folder)
-        assert any(Path(folder).glob("lib/*/site-packages/ivyolo/py.typed"))
-        version = next(line for line in report.splitlines() if line.startswith("torch"))
-        print(f"ok  {name}: {version}, installed in {seconds:.0f} s", flush=True)
+    with tempfile.TemporaryDirectory() as elsewhere:
+        report = run(ivyolo, "doctor", cwd=elsewhere)
+        assert "mAP50" in run(ivyolo, "demo", "--epochs=1", cwd=elsewhere)
+    assert ("install a C++ compiler" in report) == bool(changes), report
+    assert ("  ok  " in report) != bool(changes), report
+    assert any(folder.glob("lib/*/site-packages/ivyolo/py.typed"))
+    version = next(line for line in report.splitlines() if line.startswith("torch"))
+    print(f"ok  {name}: {version}, installed in {seconds:.0f} s", flush=True)
+    run(pip, "uninstall", "--yes", "ivyolo")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ static void picks() {
 int main() {
   cuda::probe(kStream);
   overlaps();
-  suppression(2400, 150, 2400);  // two spans, and more survivors than one tile holds
+  suppression(2400, 150, 2400);  // over one span of 2,048, with over 256 survivors
   suppression(300, 200, 40);
   picks();
   std::puts("right");

@@ -7,8 +7,9 @@
 
 namespace ivyolo {
 
-void bind_norm(py::module_& module);  // in norm.cpp
-void bind_plan(py::module_& module);  // in plan.cpp
+void bind_bi_fusion(py::module_& module);  // in bi_fusion.cpp
+void bind_norm(py::module_& module);       // in norm.cpp
+void bind_plan(py::module_& module);       // in plan.cpp
 
 namespace {
 
@@ -137,6 +138,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("limit_isa", [](int level) { cpu::limit_isa(cpu::Isa(level)); });
   bind_layers(module);
   bind_boxes(module);
+  bind_bi_fusion(module);
   bind_norm(module);
   bind_plan(module);
 }

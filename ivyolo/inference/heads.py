@@ -13,7 +13,7 @@ from ivyolo.model.head import Head, by_anchor, decode
 from ivyolo.ops import _native, tuning
 from ivyolo.ops import heads as kernels
 from ivyolo.ops._backend import current_backend, use_kernel
-from ivyolo.ops.norm import has_hooks
+from ivyolo.ops._hooks import has_hooks
 
 
 def are_standard(heads: Sequence[Any]) -> bool:

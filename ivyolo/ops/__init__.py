@@ -4,8 +4,9 @@ from ivyolo.ops import reference
 from ivyolo.ops._backend import use_backend
 from ivyolo.ops.assign import Assignment, assign_labels
 from ivyolo.ops.attention import ShuffleAttention, shuffle_attention
+from ivyolo.ops.bi_fusion import BiFusion
 from ivyolo.ops.conv import Conv
-from ivyolo.ops.cross import BiFusion, cross_fusion
+from ivyolo.ops.cross import cross_fusion
 from ivyolo.ops.folding import fold
 from ivyolo.ops.fusion import WeightedFusion, weighted_fusion
 from ivyolo.ops.iou import box_iou_rotated, paired_box_iou_rotated

@@ -11,9 +11,6 @@ from torch import Tensor
 
 Family = Literal["cpu", "cuda", "triton"]
 
-# As in kernels/dtype.h.
-DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
-
 _MODULES = {"cpu": "ivyolo._cpu", "cuda": "ivyolo._cuda", "triton": "ivyolo.ops._triton"}
 _REMEDIES = {
     "cpu": "install a C++ compiler, then ivyolo again",
@@ -68,12 +65,3 @@ def current_stream(tensor: Tensor) -> Iterator[int]:
     """Select the GPU that holds ``tensor``, and give the handle of torch's stream there."""
     with torch.cuda.device(tensor.device):
         yield torch.cuda.current_stream().cuda_stream
-
-
-def call_cpu(name: str, data: Tensor, *arguments: Any) -> None:
-    """Run a kernel that csrc/bind.h exposes, on elements of the type of ``data``."""
-    getattr(load("cpu"), name)(torch.get_num_threads(), DTYPE_CODES[data.dtype], *arguments)
-
-
-def addresses(*tensors: Tensor) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors]

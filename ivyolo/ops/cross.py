@@ -1,17 +1,14 @@
-"""Cross fusion, and the Bi-Fusion layer around it. Equations are those of the IV-YOLO paper."""
+"""Cross fusion: Bi-Fusion's second pair of blends. Equations are those of the IV-YOLO paper."""
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ivyolo.ops import _checks, reference
 from ivyolo.ops._backend import use_kernel
 from ivyolo.ops._kernels import layer_kernels
 from ivyolo.ops._registry import NO_SECOND_DERIVATIVE, Gradient, register, register_autocast
 from ivyolo.ops._tensors import as_parameter, dense_like, empty_like, promoted
-from ivyolo.ops.conv import Conv
-from ivyolo.ops.fusion import weighted_fusion
 
 
 def cross_fusion(
@@ -26,31 +23,6 @@ def cross_fusion(
     if use_kernel(visible):
         return _op(visible, infrared, top_down, weights, eps)
     return reference.cross_fusion(visible, infrared, top_down, weights, eps)
-
-
-class BiFusion(nn.Module):
-    """Fuse a visible and an infrared map, each ``[N, C, H, W]``, into one such map (Eq. 3 to 5).
-
-    The first half of the result's channels comes from the visible side, the rest from the infrared.
-    """
-
-    def __init__(self, channels: int, eps: float = 1e-4) -> None:
-        super().__init__()
-        if channels < 2:
-            raise ValueError(f"channels must be at least 2, not {channels}")
-        self.weights = nn.Parameter(torch.ones(2))
-        self.eps = eps
-        self.top_down = Conv(channels, channels)
-        self.visible = Conv(channels, channels // 2)
-        self.infrared = Conv(channels, channels - channels // 2)
-
-    def forward(self, visible: Tensor, infrared: Tensor) -> Tensor:
-        top_down = self.top_down(weighted_fusion((visible, infrared), self.weights, self.eps))
-        visible, infrared = cross_fusion(visible, infrared, top_down, self.weights, self.eps)
-        return torch.cat((self.visible(visible), self.infrared(infrared)), dim=1)
-
-    def extra_repr(self) -> str:
-        return f"eps={self.eps}"
 
 
 def _allocate(

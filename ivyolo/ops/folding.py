@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ivyolo.ops._hooks import has_hooks
 from ivyolo.ops._tensors import acc_dtype, widened
+from ivyolo.ops.bi_fusion import BiFusion
 from ivyolo.ops.conv import Conv
-from ivyolo.ops.cross import BiFusion, cross_fusion
+from ivyolo.ops.cross import cross_fusion
 from ivyolo.ops.folded_conv import FoldedConv
 from ivyolo.ops.fusion import weighted_fusion
-from ivyolo.ops.norm import has_hooks
 
 
 def fold(network: nn.Module, dtype: torch.dtype | None = None) -> Any:

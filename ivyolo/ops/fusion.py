@@ -87,10 +87,11 @@ def _save(ctx: Any, inputs: tuple[list[Tensor], Tensor, float], output: Tensor) 
     ctx.save_for_backward(weights, *maps)
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[list[Tensor], Tensor, None]:
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     weights, *maps = ctx.saved_tensors
     grad_maps, grad_weights = _backward_op(grad, maps, weights, ctx.eps)
-    return grad_maps, grad_weights, None
+    # torch 2.11 leaves out an eps that has its default, and then takes no entry for it.
+    return (grad_maps, grad_weights, None)[: len(ctx.needs_input_grad)]
 
 
 def _autocast(inputs: list[Tensor], weights: Tensor, eps: float = 1e-4) -> tuple[Any, ...]:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ivyolo.ops import _checks, _native, tuning
 from ivyolo.ops._backend import current_backend, use_kernel
+from ivyolo.ops._hooks import can_bypass
 from ivyolo.ops._kernels import layer_kernels
 from ivyolo.ops._pixels import with_pixel_stride
 from ivyolo.ops._registry import NO_SECOND_DERIVATIVE, below_autograd, register
@@ -48,21 +48,7 @@ def can_fuse(norm: Any) -> bool:
         and norm.training
         and norm.affine
         and norm.momentum is not None
-        and not has_hooks(norm)
-        and not _has_any_global_hook()
-        # torch.func cannot see through an op that changes its arguments, and has no public test.
-        and not torch._C._are_functorch_transforms_active()
-    )
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling ``module`` runs more than the ``forward`` of its class."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        and can_bypass(norm)
     )
 
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <tuple>
 #include <vector>
 
 #include "assignment.h"
@@ -48,17 +47,6 @@ void shuffle_attention_backward(int threads, Dtype dtype, const void* grad, cons
                                 Addresses parameters, void* grad_x, void* plane_grads,
                                 int64_t batch, int64_t channels, int64_t pixels, bool channels_last,
                                 int64_t k, double eps);
-
-// A channels-last map: its address, its channels, the elements from one pixel to the next, and 1
-// if it is half the size and is to be upsampled.
-using Map = std::tuple<std::uintptr_t, int64_t, int64_t, int>;
-
-// silu(conv(the maps joined) + bias) + residual, in float32 or, if convolves_bfloat16(), in that.
-// `weights` and `bias` are padded to blocks of 16 channels; see conv.cpp. `residual` may be null.
-bool convolves_bfloat16();
-void conv_silu(int threads, Dtype dtype, std::vector<Map> maps, const void* weights,
-               const float* bias, const void* residual, int64_t residual_pitch, void* out,
-               int64_t batch, int height, int width, int64_t out_channels, int kernel, int stride);
 
 void box_iou(int threads, Dtype dtype, const void* boxes1, const void* boxes2, void* out,
              int64_t batch, int64_t rows, int64_t columns);

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 
-def launch(kernel: Any, programs: int, *positional: Any, **arguments: Any) -> None:
+def launch(kernel: Any, programs: int, **arguments: Any) -> None:
     """Run ``programs`` programs, on the device of the first argument, which is a tensor."""
     if programs:
-        first = positional[0] if positional else next(iter(arguments.values()))
+        first = next(iter(arguments.values()))
         with torch.cuda.device(first.get_device()):
-            kernel[(programs,)](*positional, **arguments)
+            kernel[(programs,)](**arguments)
 
 
 @triton.jit

@@ -1,7 +1,11 @@
-// Weighted and cross fusion. Each works through chunks that fit the first-level cache, so every
+// Weighted and cross fusion. With w = relu(weights), and (v, i) those of the two cameras,
+//
+//   weighted: out = sum(w[k] * inputs[k]) / (sum(w) + eps)
+//   cross:    visible_out = (v * visible + i * top_down) * v / ((v + i) * v + eps)
+//
+// and infrared_out likewise. Each works through chunks that fit the first-level cache, so every
 // tensor crosses the memory bus once however many loops visit it.
-#include <array>
-
+#include "cpu/layers/blend.h"
 #include "cpu/layers/numbers.h"
 #include "cpu/loops.h"
 
@@ -9,45 +13,6 @@ namespace ivyolo::cpu {
 namespace {
 
 constexpr int64_t kChunk = 2048;
-constexpr int kMostTerms = 4;
-using Terms = std::array<double, kMostTerms>;
-
-// Fast normalised fusion of non-negative weights.
-struct Blend {
-  Terms share{};
-  double total;
-
-  Blend(const Terms& weights, double eps) : total(eps) {
-    for (double weight : weights) total += weight;
-    for (int i = 0; i < kMostTerms; ++i) share[i] = weights[i] / total;
-  }
-
-  // The gradient of the weights, from each input's dot product with the output's gradient.
-  Terms gradient(const Terms& dots) const {
-    double mean = 0;
-    for (int i = 0; i < kMostTerms; ++i) mean += share[i] * dots[i];
-    Terms result;
-    for (int i = 0; i < kMostTerms; ++i) result[i] = (dots[i] - mean) / total;
-    return result;
-  }
-};
-
-template <class S>
-Terms rectified(const void* weights, size_t count) {
-  Terms result{};
-  for (size_t i = 0; i < count; ++i) {
-    const double weight = static_cast<const Sum<S>*>(weights)[i];
-    result[i] = weight < 0 ? 0 : weight;
-  }
-  return result;
-}
-
-template <class S>
-void store_weight_gradient(const Terms& gradient, const Terms& weights, size_t count, void* out) {
-  for (size_t i = 0; i < count; ++i) {
-    static_cast<Sum<S>*>(out)[i] = weights[i] == 0 ? 0 : Sum<S>(gradient[i]);
-  }
-}
 
 // Elements [begin, begin + size) of every tensor of a call.
 template <class S>
@@ -103,7 +68,7 @@ void for_chunks(int threads, int64_t size, const Body& body) {
   });
 }
 
-// Adds up what `body` returns in the chunks' order, so the thread count leaves no trace.
+// Adds up what `body` returns in the chunks' order, so the total is the same on any threads.
 template <class S, class Body>
 Terms sum_chunks(int threads, int64_t size, const Body& body) {
   std::vector<Terms> parts(ceil_div(size, kChunk));
@@ -115,18 +80,13 @@ Terms sum_chunks(int threads, int64_t size, const Body& body) {
   return total;
 }
 
-// One camera's bracket blends its own map and the top-down map by (own * own, own * other).
-std::array<Blend, 2> cross_blends(const Terms& w, double eps) {
-  return {Blend({w[0] * w[0], w[0] * w[1]}, eps), Blend({w[1] * w[1], w[0] * w[1]}, eps)};
-}
-
 }  // namespace
 
 void weighted_fusion(int threads, Dtype dtype, Addresses inputs, const void* weights, void* out,
                      int64_t size, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    const Blend blend(rectified<S>(weights, inputs.size()), eps);
+    const Blend blend(rectified(static_cast<const Sum<S>*>(weights), inputs.size()), eps);
     const auto mix = inputs.size() == 2   ? &Chunk<S>::template mix<2>
                      : inputs.size() == 3 ? &Chunk<S>::template mix<3>
                                           : &Chunk<S>::template mix<4>;
@@ -141,7 +101,7 @@ void weighted_fusion_backward(int threads, Dtype dtype, const void* grad, Addres
                               int64_t size, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    const Terms w = rectified<S>(weights, inputs.size());
+    const Terms w = rectified(static_cast<const Sum<S>*>(weights), inputs.size());
     const Blend blend(w, eps);
     const uintptr_t upstream = uintptr_t(grad);
     const Terms dots = sum_chunks<S>(threads, size, [&](Chunk<S> chunk) {
@@ -152,7 +112,8 @@ void weighted_fusion_backward(int threads, Dtype dtype, const void* grad, Addres
       }
       return part;
     });
-    store_weight_gradient<S>(blend.gradient(dots), w, inputs.size(), grad_weights);
+    store_weight_gradient(blend.gradient(dots), w, inputs.size(),
+                          static_cast<Sum<S>*>(grad_weights));
   });
 }
 
@@ -160,11 +121,11 @@ void cross_fusion(int threads, Dtype dtype, Addresses inputs, const void* weight
                   int64_t size, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    const auto blends = cross_blends(rectified<S>(weights, 2), eps);
+    const CrossBlend blend(rectified(static_cast<const Sum<S>*>(weights), 2), eps);
     for_chunks<S>(threads, size, [&](Chunk<S> chunk) {
       for (int camera = 0; camera < 2; ++camera) {
         const uintptr_t terms[] = {inputs[camera], inputs[2]};
-        chunk.template mix<2>(outs[camera], terms, blends[camera].share.data());
+        chunk.template mix<2>(outs[camera], terms, blend.camera[camera].share.data());
       }
     });
   });
@@ -175,25 +136,21 @@ void cross_fusion_backward(int threads, Dtype dtype, Addresses grads, Addresses 
                            int64_t size, double eps) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    const Terms w = rectified<S>(weights, 2);
-    const auto blends = cross_blends(w, eps);
-    const double top_down_shares[] = {blends[0].share[1], blends[1].share[1]};
+    const Terms w = rectified(static_cast<const Sum<S>*>(weights), 2);
+    const CrossBlend blend(w, eps);
+    const double top_down_shares[] = {blend.camera[0].share[1], blend.camera[1].share[1]};
     const Terms dots = sum_chunks<S>(threads, size, [&](Chunk<S> chunk) {
       Terms part;
       for (int camera = 0; camera < 2; ++camera) {
         part[2 * camera] = chunk.dot(grads[camera], inputs[camera]);
         part[2 * camera + 1] = chunk.dot(grads[camera], inputs[2]);
-        chunk.template mix<1>(grad_inputs[camera], &grads[camera], blends[camera].share.data());
+        chunk.template mix<1>(grad_inputs[camera], &grads[camera],
+                              blend.camera[camera].share.data());
       }
       chunk.template mix<2>(grad_inputs[2], grads.data(), top_down_shares);
       return part;
     });
-    const Terms visible = blends[0].gradient({dots[0], dots[1]});
-    const Terms infrared = blends[1].gradient({dots[2], dots[3]});
-    const double by_product = visible[1] + infrared[1];
-    const Terms gradient = {2 * w[0] * visible[0] + w[1] * by_product,
-                            2 * w[1] * infrared[0] + w[0] * by_product};
-    store_weight_gradient<S>(gradient, w, 2, grad_weights);
+    store_weight_gradient(blend.gradient(dots), w, 2, static_cast<Sum<S>*>(grad_weights));
   });
 }
 

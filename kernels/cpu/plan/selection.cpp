@@ -3,6 +3,8 @@
 //
 //   score = sigmoid(class logit)
 //   a side's distance = stride * the sum over bins i of i * softmax(its logits)[i]
+#include <tuple>
+
 #include "cpu/layers/numbers.h"
 #include "cpu/plan/tasks.h"
 

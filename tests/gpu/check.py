@@ -106,7 +106,8 @@ class Report:
             lines.append(f"- {name}: {verdict} in {seconds:.0f} s. {''.join(output[-1:])[:200]}")
             failures = [line for line in output if line.strip().startswith(("FAILED", "ERROR"))]
             lines += [f"  - {line.strip()[:200]}" for line in failures[:5]]
-            skipped += [line[:200] for line in output if line.startswith("SKIPPED")]
+            reasons = {line.split(": ", 1)[-1] for line in output if line.startswith("SKIPPED")}
+            skipped += [f"{name}: {reason[:200]}" for reason in sorted(reasons)]
         if skipped:
             lines += ["", "## Skipped", "", *(f"- {line}" for line in skipped)]
         for outcome in self.outcomes:
@@ -178,12 +179,13 @@ def main():
     parser.add_argument("--rehearse", action="store_true", help="take every step on the CPU")
     options = parser.parse_args()
     if options.rehearse:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.update(CUDA_VISIBLE_DEVICES="", IVYOLO_REHEARSAL="1")
 
     import torch
 
     if options.rehearse:
-        device, machine, build_environment = "cpu", "A rehearsal on the CPU", ()
+        device, machine = "cpu", "A rehearsal on the CPU"
+        build_environment = (("TORCH_CUDA_ARCH_LIST", "9.0"),)
     elif torch.cuda.is_available():
         capability = "{}.{}".format(*torch.cuda.get_device_capability())
         device, machine = "cuda", f"{torch.cuda.get_device_name()} (capability {capability})"

@@ -1,6 +1,7 @@
 """What only a real GPU can show: streams, graphs, devices, and waits for the host."""
 
 import contextlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,11 +15,13 @@ from ivyolo.training.graphed_step import GraphedStep
 from tests.ops.scenes import clustered
 from tests.training.support import step_and_batch
 
+IS_REHEARSAL = "IVYOLO_REHEARSAL" in os.environ  # which runs on the CPU whatever can run there
+GPU = torch.device("cpu" if IS_REHEARSAL else "cuda:0")
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+    pytest.mark.skipif(not (torch.cuda.is_available() or IS_REHEARSAL), reason="no GPU"),
     pytest.mark.filterwarnings("error:.*a slower path is used"),  # a fallback would hide a fault
 ]
-GPU = torch.device("cuda", 0)
 LIMITS = {"score_threshold": 0.1, "max_detections": 300}
 
 
@@ -35,6 +38,7 @@ def batch():
     return torch.stack([clustered(5000) for _ in range(4)]), torch.rand(4, 5000)
 
 
+@needs_a_gpu
 def test_kernels_follow_the_current_stream():
     boxes, x = clustered(500), torch.randn(2, 16, 20, 20)
     late_boxes, late_x = torch.zeros_like(boxes).cuda(), torch.zeros_like(x).cuda()
@@ -50,6 +54,7 @@ def test_kernels_follow_the_current_stream():
     assert torch.equal(pooled.cpu(), ops.pyramid_max_pool(x))
 
 
+@needs_a_gpu
 def test_padded_nms_never_waits_and_replays_as_a_graph():
     boxes, scores = (tensor.cuda() for tensor in batch())
     ops.nms_rotated_padded(boxes, scores, 0.5, **LIMITS)
@@ -73,6 +78,7 @@ def test_kernels_run_on_their_tensors_device():
     assert torch.equal(ops.pyramid_max_pool(x.to("cuda:1")).cpu(), ops.pyramid_max_pool(x))
 
 
+@needs_a_gpu
 def test_a_training_step_never_waits(scenes):
     train_step, raw_batch, canvas = step_and_batch(scenes, GPU)
     train_step([raw_batch], canvas, 1e-3, 0.9)
@@ -81,6 +87,7 @@ def test_a_training_step_never_waits(scenes):
     assert losses.isfinite().all()
 
 
+@needs_a_gpu
 def test_a_failed_capture_leaves_the_process_working():
     pool, x = GraphPool(GPU), torch.ones(3, device=GPU)
     with pytest.raises(CaptureError):
@@ -93,6 +100,7 @@ def test_a_failed_capture_leaves_the_process_working():
     assert pool.replay("doubles").tolist() == [2, 2, 2]
 
 
+@needs_a_gpu
 def test_destroying_a_pool_leaves_another_its_cublas_workspace():
     x = torch.ones(32768, 640, device=GPU, dtype=torch.bfloat16)
     kept, dropped = GraphPool(GPU), GraphPool(GPU)
@@ -105,6 +113,7 @@ def test_destroying_a_pool_leaves_another_its_cublas_workspace():
     assert torch.equal(kept.replay("product").cpu(), expected)
 
 
+@needs_a_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_captured_step_learns(dtype, scenes):
     step, raw_batch, canvas = step_and_batch(scenes, GPU, dtype)
@@ -117,7 +126,8 @@ def test_a_captured_step_learns(dtype, scenes):
 
 def test_training_with_validation_between_replays(scenes, tmp_path):
     settings = {"batch_size": 12, "image_size": 96, "validate_every": 1, "precision": "float16"}
-    assert train(TrainConfig(scenes, tmp_path / "run", 6, **settings)).last.is_file()
+    epochs = 2 if IS_REHEARSAL else 6  # a CPU is slow in float16
+    assert train(TrainConfig(scenes, tmp_path / "run", epochs, **settings)).last.is_file()
 
 
 def assert_same_objects(ours, theirs, least_iou):
@@ -129,7 +139,7 @@ def assert_same_objects(ours, theirs, least_iou):
 
 @pytest.mark.parametrize(("precision", "least_iou"), [("float32", 0.98), ("float16", 0.8)])
 def test_a_replayed_detector_finds_what_the_cpu_does(precision, least_iou, trained, scenes):
-    gpu = Detector.load(trained.last, device="cuda", precision=precision)
+    gpu = Detector.load(trained.last, device=GPU, precision=precision)
     cpu = Detector.load(trained.last, device="cpu", precision="float32")
     samples = open_dataset(scenes).examples(5)
     visible, infrared = zip(*((sample.visible, sample.infrared) for sample in samples), strict=True)
@@ -146,7 +156,7 @@ def test_detectors_in_threads_capture_safely_and_free_their_memory(trained, scen
     (sample,) = open_dataset(scenes).examples(1)
 
     def detect(_):
-        detector = Detector.load(trained.last, device="cuda")
+        detector = Detector.load(trained.last, device=GPU)
         return [detector(sample.visible, sample.infrared) for _ in range(3)]
 
     with ThreadPoolExecutor(3) as threads:

@@ -17,7 +17,7 @@ class Recipe:
     """The optimizer, the losses and the augmentation. ``PRESETS`` has ready-made recipes."""
 
     optimizer: str = "muon"  # Muon for hidden layers and AdamW for the rest, or "adamw" for all
-    learning_rate: float = 0.014
+    learning_rate: float | None = 0.014  # None chooses it by the score of the starting weights
     weight_decay: float = 0.1
     warmup_epochs: float = 3.0
     hold: float = 0.3  # the share of the run after which the rate falls linearly to 1%
@@ -52,7 +52,9 @@ class Recipe:
                 )
         for name, value in vars(self).items():
             low, high = _RANGES.get(name, (0, math.inf))
-            if name not in _CHOICES and not (math.isfinite(value) and low <= value <= high):
+            if name in _CHOICES or (name, value) == ("learning_rate", None):
+                continue
+            if not (math.isfinite(value) and low <= value <= high):
                 raise InputError(f"{name} must be from {low} to {high}, not {value}")
 
     def changed(self, settings: dict[str, str]) -> "Recipe":
@@ -88,7 +90,7 @@ _RANGES: dict[str, tuple[float, float]] = {  # any other number is from 0 upward
 
 PRESETS = {
     "default": Recipe(),
-    "fine-tune": Recipe(learning_rate=0.002, hold=0.0),
+    "fine-tune": Recipe(learning_rate=None, hold=0.0),
     "paper": Recipe(
         optimizer="adamw",
         learning_rate=0.001,

@@ -13,8 +13,8 @@ from ivyolo._support.cuda_graphs import CaptureError, GraphPool
 from ivyolo.imaging.images import Size
 from ivyolo.ops import tuning
 from ivyolo.ops._backend import current_backend
-from ivyolo.training.optimizer import MOMENTUM
 from ivyolo.training.render import RawBatch
+from ivyolo.training.schedule import MOMENTUM
 from ivyolo.training.step import TrainStep
 
 _SUBJECT = "training step"

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,10 +30,10 @@ from ivyolo.training.graphed_step import GraphedStep
 from ivyolo.training.history import Row, Run, epochs_done, epochs_without_gain
 from ivyolo.training.loader import Loader
 from ivyolo.training.objective import ExtraLoss
-from ivyolo.training.optimizer import schedule
 from ivyolo.training.preparation import RunData, parameters_to_freeze, prepare_run
 from ivyolo.training.recorder import Recorder
 from ivyolo.training.run_folder import RunFolder
+from ivyolo.training.schedule import peak_rate, schedule
 from ivyolo.training.settings import resolve_settings
 from ivyolo.training.step import TrainStep
 
@@ -110,7 +110,7 @@ def train(
                 log.info("Stopping, as the score has not risen for %d epochs", config.patience)
                 break
             started = time.monotonic()
-            row = _train_epoch(step, take_step, loader, config, epoch)
+            row = _train_epoch(step, take_step, loader, config, epoch, history)
             checkpoint = replace(checkpoint, model=step.ema.network(), activation_ranges={})
             row |= {"mAP50": None, "mAP50-95": None, "images": None}
             if epoch % config.validate_every == 0 or epoch == config.epochs:
@@ -120,9 +120,8 @@ def train(
             stop = False
             if group.is_rank_zero:
                 recorder.save_epoch(replace(checkpoint, training_state=step.state()))
-                stop = (
-                    on_epoch is not None and on_epoch(dict(history[-1]), checkpoint.model) is True
-                )
+                if on_epoch is not None:
+                    stop = on_epoch(dict(history[-1]), checkpoint.model) is True
             if group.gather(stop)[0]:
                 break
 
@@ -151,20 +150,24 @@ def _train_epoch(
     loader: Loader,
     config: TrainConfig,
     epoch: int,
+    history: Sequence[Row],
 ) -> Row:
     """Epochs count from 1. Epoch 0 trains nothing, and exists to score the starting weights."""
     loss_names = [f"{name}_loss" for name in step.objective.loss_names]
     if epoch == 0:
         return {"epoch": 0, "learning_rate": None} | dict.fromkeys(loss_names)
     group, steps = step.group, loader.steps_per_epoch
+    peak = peak_rate(config.recipe, history)
+    if config.recipe.learning_rate is None and epoch == 1 and group.is_rank_zero:
+        log.info("The learning rate is %.2g, to suit the score of the starting weights", peak)
     _seed_torch(group, config.seed, epoch)
     losses = []
     with progress_bar(f"Epoch {epoch}/{config.epochs}", steps, group.is_rank_zero) as advance:
         for index, batches in enumerate(loader.epoch(epoch - 1)):
-            rate, momentum = schedule(
+            share, momentum = schedule(
                 config.recipe, (epoch - 1) * steps + index, steps, config.epochs
             )
-            losses.append(take_step(batches, loader.samples.canvas, rate, momentum))
+            losses.append(take_step(batches, loader.samples.canvas, peak * share, momentum))
             if (index + 1) % MOST_FAILURES == 0 or index + 1 == steps:
                 failures = int(step.failures)  # the only wait for the device
                 if failures >= min(MOST_FAILURES, steps * config.epochs):
@@ -173,10 +176,10 @@ def _train_epoch(
                         " Those steps changed nothing; try a lower learning_rate or float32"
                     )
             advance()
-    means = [
-        mean if math.isfinite(mean) else None for mean in torch.stack(losses).nanmean(0).tolist()
-    ]
-    return {"epoch": epoch, "learning_rate": rate} | dict(zip(loss_names, means, strict=True))
+    row: Row = {"epoch": epoch, "learning_rate": peak * share}
+    for name, mean in zip(loss_names, torch.stack(losses).nanmean(0).tolist(), strict=True):
+        row[name] = mean if math.isfinite(mean) else None
+    return row
 
 
 def _validate(

@@ -1,4 +1,4 @@
-"""The optimizer, its parameter groups, and the schedule of its learning rate."""
+"""The optimizer and its parameter groups."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,12 +11,9 @@ from torch.optim.optimizer import ParamsT
 
 from ivyolo.training.config import Recipe
 from ivyolo.training.muon import MuonWeights
+from ivyolo.training.schedule import MOMENTUM
 
 _MOST_PIXEL_CHANNELS = 4  # a layer with no more inputs than this is taken to read the images
-_FEWEST_WARMUP_STEPS = 30
-_FINAL_RATE = 0.01  # as a share of the full rate
-_WARMUP_MOMENTUM = 0.8
-MOMENTUM = 0.9
 
 
 class MuonAdamW(torch.optim.Optimizer):
@@ -130,16 +127,3 @@ def _is_hidden_layer(layer: nn.Module) -> bool:
     if not isinstance(layer, nn.Conv2d | nn.Linear) or getattr(layer, "groups", 1) > 1:
         return False
     return layer.bias is None and layer.weight.shape[1] > _MOST_PIXEL_CHANNELS
-
-
-def schedule(recipe: Recipe, step: int, steps_per_epoch: int, epochs: int) -> tuple[float, float]:
-    """The learning rate and the momentum at a step. Warm-up lasts at most a tenth of the run."""
-    total_steps = steps_per_epoch * epochs
-    warmup_steps = 0.0
-    if recipe.warmup_epochs:
-        wanted = max(recipe.warmup_epochs * steps_per_epoch, _FEWEST_WARMUP_STEPS)
-        warmup_steps = min(wanted, total_steps / 10)
-    warmed = min(1.0, (step + 1) / max(warmup_steps, 1))
-    remaining = min(1.0, (1 - step / total_steps) / max(1 - recipe.hold, 1e-9))
-    rate = recipe.learning_rate * warmed * (_FINAL_RATE + (1 - _FINAL_RATE) * remaining)
-    return rate, MOMENTUM - (MOMENTUM - _WARMUP_MOMENTUM) * (1 - warmed)

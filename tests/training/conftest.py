@@ -2,6 +2,7 @@ import pytest
 
 from ivyolo.cli.demo_scenes import write_scenes
 from ivyolo.model.config import SCALES, ScaleSpec
+from ivyolo.training.recorder import Recorder
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -10,6 +11,12 @@ def _narrow_scale():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(SCALES, "narrow", ScaleSpec((12, 12, 12, 12, 16), (1, 1, 1, 1), 1, 6))
         yield
+
+
+@pytest.fixture
+def _no_final_files(monkeypatch):
+    """Leaves out a run's last pictures and its calibration, which outlast a short run's steps."""
+    monkeypatch.setattr(Recorder, "finish", lambda recorder, history: None)
 
 
 @pytest.fixture(scope="session")

@@ -83,6 +83,7 @@ def test_broken_and_empty_frames_train_with_tensorboard(tiny, tmp_path, caplog):
     assert not (tmp_path / "no boxes").exists()
 
 
+@pytest.mark.usefixtures("_no_final_files")
 def test_one_cameras_data_trains_as_that_camera_of_pairs_does(tiny, tmp_path):
     data = shutil.copytree(tiny.parent, tmp_path / "data")
     shutil.rmtree(data / "visible")
@@ -143,6 +144,7 @@ def test_tiles_train_and_validate_at_the_frames_own_scale(tmp_path, caplog):
     assert evaluate(run.last, data, tile=True)["mAP50"] == run.history[0]["mAP50"]
 
 
+@pytest.mark.usefixtures("_no_final_files")
 def test_patience_counts_from_the_first_best_epoch(tiny, tmp_path):
     scores = [1.0, None, 3.0, 3.0, 2.0, None]
     history = [{"epoch": epoch, "mAP50-95": score} for epoch, score in enumerate(scores)]
@@ -151,6 +153,7 @@ def test_patience_counts_from_the_first_best_epoch(tiny, tmp_path):
     assert len(train(config).history) == 3
 
 
+@pytest.mark.usefixtures("_no_final_files")
 def test_fine_tuning_keeps_its_start_unless_it_does_better(trained, scenes, tmp_path):
     harmful = Recipe(learning_rate=0.3)
     run = train(TrainConfig(scenes, tmp_path, 1, 48, weights=trained.last, recipe=harmful))
@@ -161,6 +164,7 @@ def test_fine_tuning_keeps_its_start_unless_it_does_better(trained, scenes, tmp_
     assert "best.safetensors: epoch 0" in run.summary()
 
 
+@pytest.mark.usefixtures("_no_final_files")
 def test_fine_tuning_carries_classes_by_name(trained, tiny, tmp_path, caplog):
     (data := tmp_path / "data.yaml").write_text(f"path: {tiny.parent}\nnames: [Person, boat, car]")
     still = Recipe(learning_rate=0)

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 from ivyolo import IVYOLO, ModelConfig
-from ivyolo.training.config import Recipe
+from ivyolo.training.config import PRESETS, Recipe
 from ivyolo.training.muon import MuonWeights, orthogonalise
-from ivyolo.training.optimizer import MuonAdamW, parameter_groups, schedule
+from ivyolo.training.optimizer import MuonAdamW, parameter_groups
+from ivyolo.training.schedule import peak_rate, schedule
 from tests.training.support import NARROW, assert_equal
 
 
@@ -111,8 +112,12 @@ def test_orthogonalising_evens_out_the_singular_values():
 
 
 def test_the_schedule_warms_holds_and_falls():
-    rates = [
-        schedule(Recipe(learning_rate=1, hold=0.3), step, 10, 100)[0]
-        for step in (0, 29, 299, 650, 999)
-    ]
+    rates = [schedule(Recipe(hold=0.3), step, 10, 100)[0] for step in (0, 29, 299, 650, 999)]
     assert rates == pytest.approx([1 / 30, 1, 1, 0.505, 0.0114], abs=1e-3)
+
+
+def test_fine_tuning_is_gentler_the_better_its_start():
+    starts = [[{"epoch": 0, "mAP50": score}] for score in (0, 20, 40, 90, None)]
+    rates = [peak_rate(PRESETS["fine-tune"], history) for history in starts]
+    assert rates == pytest.approx([0.014, 0.00265, 0.0005, 0.0005, 0.0005], rel=0.01)
+    assert peak_rate(PRESETS["fine-tune"].changed({"learning_rate": "0.01"}), starts[2]) == 0.01

@@ -61,6 +61,7 @@ def test_own_network_and_loss_train_and_resume_exactly(tiny, tmp_path):
     assert_same_checkpoints(train(config, gated, extra_loss=Pull()).last, unbroken.last)
 
 
+@pytest.mark.usefixtures("_no_final_files")
 def test_frozen_parts_keep_their_weights_and_statistics(tiny, tmp_path):
     model = IVYOLO(ModelConfig(NAMES, **NARROW))
     model.neck.pool.requires_grad_(False)

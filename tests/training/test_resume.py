@@ -34,6 +34,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.usefixtures("_no_final_files")
 def test_a_run_that_is_stopped_resumes_to_the_same_weights(tiny, tmp_path):
     settings = {
         "epochs": 3,
@@ -59,6 +60,7 @@ def test_a_run_that_is_stopped_resumes_to_the_same_weights(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("full_at", ["last.safetensors", "best.safetensors"])
+@pytest.mark.usefixtures("_no_final_files")
 def test_a_full_disk_loses_nothing(tiny, unbroken, tmp_path, monkeypatch, full_at):
     sync = os.fsync
 
@@ -124,6 +126,7 @@ def test_best_is_never_overwritten_when_last_is_missing(tiny, folder):
     assert contents(folder) == before
 
 
+@pytest.mark.usefixtures("_no_final_files")
 def test_a_finished_run_is_extended_on_data_that_has_moved(tiny, unbroken, folder, tmp_path):
     moved = shutil.copytree(tiny.parent, tmp_path / "moved")
     config = TrainConfig(moved, folder, 4, resume=True, bi_fusion=True, device="cpu")

@@ -68,9 +68,9 @@ def test_it_agrees_with_the_steps(shape, layout, training):
 @pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bits_under_autocast(dtype, layout, training):
-    maps = [LAYOUTS[layout](torch.randn(2, 24, 9, 11).to(dtype)) for _ in range(2)]
+    maps = [LAYOUTS[layout](torch.randn(2, 37, 9, 11).to(dtype)) for _ in range(2)]
     with torch.autocast("cpu", dtype):
-        out = check(make_layer(24).train(training), maps, TOLERANCES[dtype])[0]
+        out = check(make_layer(37).train(training), maps, TOLERANCES[dtype])[0]
     assert out.dtype == dtype
 
 

@@ -68,10 +68,10 @@ class Layer {
         weights(rectified(parameters.weights, 2)),
         top_down_blend(weights, parameters.eps),
         cross_blend(weights, parameters.eps),
-        top_down(parameters, top_down_blend, 0, channels),
-        camera{
-            {parameters, cross_blend.camera[0], channels, channels / 2},
-            {parameters, cross_blend.camera[1], channels + channels / 2, channels - channels / 2}},
+        top_down(parameters, inputs.dtype, top_down_blend, 0, channels),
+        camera{{parameters, inputs.dtype, cross_blend.camera[0], channels, channels / 2},
+               {parameters, inputs.dtype, cross_blend.camera[1], channels + channels / 2,
+                channels - channels / 2}},
         camera_map{map_of(inputs, inputs.visible), map_of(inputs, inputs.infrared)},
         threads_(threads),
         inputs_(inputs) {}

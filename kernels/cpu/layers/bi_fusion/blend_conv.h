@@ -7,6 +7,7 @@
 
 #include "cpu/layers/bi_fusion/bi_fusion.h"
 #include "cpu/layers/bi_fusion/pixel_tile.h"
+#include "cpu/layers/bi_fusion/tile_product.h"
 #include "cpu/layers/blend.h"
 #include "cpu/layers/numbers.h"
 #include "cpu/layers/tile.h"
@@ -47,8 +48,8 @@ class BlendConv {
   const int64_t first_output, outputs, inputs, width, input_width;
   const float share[2];
 
-  BlendConv(const BiFusionParameters& parameters, const Blend& blend, int64_t first_output,
-            int64_t outputs)
+  BlendConv(const BiFusionParameters& parameters, Dtype dtype, const Blend& blend,
+            int64_t first_output, int64_t outputs)
       : first_output(first_output),
         outputs(outputs),
         inputs(parameters.channels),
@@ -56,6 +57,7 @@ class BlendConv {
         input_width(padded(inputs)),
         share{float(blend.share[0]), float(blend.share[1])},
         parameters_(parameters),
+        paired_(dtype == Dtype::kBFloat16 && can_pair_bfloat16()),
         weights_(outputs * input_width),
         transposed_(inputs * width),
         mean_(width),
@@ -67,6 +69,10 @@ class BlendConv {
       for (int64_t c = 0; c < inputs; ++c) {
         weights_[o * input_width + c] = transposed_[c * width + o] = weights[o * inputs + c];
       }
+    }
+    if (paired_) {
+      pair_down_columns(weights_, outputs, input_width, weights_);
+      pair_down_columns(transposed_, inputs, width, transposed_);
     }
   }
 
@@ -87,8 +93,9 @@ class BlendConv {
     });
   }
 
-  void convolve(int64_t pixels, const float* blended, float* y) const {
-    multiply({blended, input_width, 1}, transposed_, y, pixels, inputs, width, false);
+  // Spoils `blended`.
+  void convolve(int64_t pixels, float* blended, float* y) const {
+    multiply_tile(pixels, blended, inputs, transposed_, y, width);
   }
 
   // Adds the sums of y and of its square. They are taken about the tile's first pixel, so that a
@@ -164,12 +171,26 @@ class BlendConv {
   }
 
   // Writes the gradient of the blend of `a` and `b`, and adds to that of the weights and shares.
-  void convolve_backward(int64_t pixels, const float* a, const float* b, const float* grad_y,
+  // Spoils `grad_y`.
+  void convolve_backward(int64_t pixels, const float* a, const float* b, float* grad_y,
                          float* grad_blend, ConvGradient& sums) const {
-    blend(pixels, a, b, grad_blend);  // the blend itself, until its gradient replaces it
-    multiply({grad_y, 1, width}, grad_blend, sums.weights.data(), outputs, pixels, input_width,
-             true);
-    multiply({grad_y, width, 1}, weights_, grad_blend, pixels, outputs, input_width, false);
+    // Until it gets its result, `grad_blend` holds the factors of the weights' gradient.
+    float *blended = grad_blend, *left = grad_y;
+    blend(pixels, a, b, blended);
+    if (paired_) {
+      left = blended + kTilePixels / 2 * input_width;
+      pair_down_columns(blended, pixels, input_width, blended);
+      pair_down_columns(grad_y, pixels, width, left);
+    }
+    multiply({{left, 1, width},
+              blended,
+              sums.weights.data(),
+              outputs,
+              words(pixels),
+              input_width,
+              /*accumulate=*/true,
+              paired_});
+    multiply_tile(pixels, grad_y, outputs, weights_, grad_blend, input_width);
     vectorised([&] {
       float dot_a[kLanes] = {}, dot_b[kLanes] = {};
       for (int64_t i = 0, end = pixels * input_width; i < end; i += kLanes) {
@@ -195,6 +216,22 @@ class BlendConv {
     }
   };
 
+  int64_t words(int64_t values) const { return paired_ ? ceil_div(values, 2) : values; }
+
+  // out = tile * weights, for a tile of `channels`, which is paired where it lies if need be.
+  void multiply_tile(int64_t pixels, float* tile, int64_t channels, const float* weights,
+                     float* out, int64_t out_width) const {
+    if (paired_) pair_along_rows(tile, pixels, padded(channels), tile);
+    multiply({{tile, words(padded(channels)), 1},
+              weights,
+              out,
+              pixels,
+              words(channels),
+              out_width,
+              /*accumulate=*/false,
+              paired_});
+  }
+
   template <class Body>
   void for_channel_blocks(const Body& body) const {
     vectorised([&] {
@@ -211,6 +248,7 @@ class BlendConv {
   }
 
   const BiFusionParameters& parameters_;
+  const bool paired_;                          // whether the products take pairs of bfloat16
   const Scratch<float> weights_, transposed_;  // [outputs, input_width] and [inputs, width]
   const Scratch<float> mean_, inverse_std_, gain_, bias_;
 };

@@ -79,39 +79,6 @@ IVYOLO_INLINE void for_squares(const MapView& map, PixelSpan span, T* tile, cons
   }
 }
 
-// Sums kRows x kVectors vectors of the result in registers.
-template <int kBytes, int kRows, int kVectors>
-IVYOLO_INLINE void multiply_block(StridedMatrix left, const float* right, float* out, int64_t rows,
-                                  int64_t depth, int64_t columns, bool accumulate) {
-  typedef float Vector __attribute__((vector_size(kBytes), aligned(4), may_alias));
-  for (int64_t first = 0; first < rows; first += kRows) {
-    const auto result = [&](int row, int v) -> Vector& {
-      return reinterpret_cast<Vector*>(out + (first + row) * columns)[v];
-    };
-    Vector sums[kRows][kVectors];
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = accumulate ? result(row, v) : Vector{};
-    }
-    const float *factors = left.data + first * left.row_step, *terms = right;
-    for (int64_t k = 0; k < depth; ++k, factors += left.column_step, terms += columns) {
-#pragma GCC unroll 8
-      for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          sums[row][v] += factors[row * left.row_step] * reinterpret_cast<const Vector*>(terms)[v];
-        }
-      }
-    }
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) result(row, v) = sums[row][v];
-    }
-  }
-}
-
 }  // namespace
 
 void MapView::load(const PixelSpan& span, float* tile) const {
@@ -161,39 +128,6 @@ void MapView::store(const PixelSpan& span, const float* tile) const {
       });
     });
   });
-}
-
-void multiply(StridedMatrix left, const float* right, float* out, int64_t rows, int64_t depth,
-              int64_t columns, bool accumulate) {
-  for (int64_t done = 0; done < columns;) {
-    const float* terms = right + done;
-    float* result = out + done;
-    // A single vector is the slowest block, so four are split as two and two.
-    const int64_t left_over = (columns - done) / kLanes;
-    const int64_t vectors = left_over == 4 ? 2 : at_most<int64_t>(left_over, 3);
-#ifdef __x86_64__
-    if (active_isa == Isa::kAvx512) {
-      run_avx512([&] {
-        if (vectors == 3)
-          multiply_block<64, 8, 3>(left, terms, result, rows, depth, columns, accumulate);
-        if (vectors == 2)
-          multiply_block<64, 8, 2>(left, terms, result, rows, depth, columns, accumulate);
-        if (vectors == 1)
-          multiply_block<64, 8, 1>(left, terms, result, rows, depth, columns, accumulate);
-      });
-      done += vectors * kLanes;
-      continue;
-    }
-    if (active_isa == Isa::kAvx2) {
-      run_avx2(
-          [&] { multiply_block<32, 4, 2>(left, terms, result, rows, depth, columns, accumulate); });
-      done += kLanes;
-      continue;
-    }
-#endif
-    multiply_block<16, 2, 4>(left, terms, result, rows, depth, columns, accumulate);
-    done += kLanes;
-  }
 }
 
 }  // namespace ivyolo::cpu

@@ -31,16 +31,4 @@ struct MapView {
   void store(const PixelSpan& span, const float* tile) const;
 };
 
-// The left factor of a product. Swapping the steps transposes it.
-struct StridedMatrix {
-  const float* data;
-  int64_t row_step, column_step;
-};
-
-// out [rows, columns] = left [rows, depth] * right [depth, columns], or += if `accumulate`.
-// `right` and `out` are dense, and `columns` is a multiple of kLanes. `left` and `out` must have
-// room for `rows` rounded up to a multiple of 8.
-void multiply(StridedMatrix left, const float* right, float* out, int64_t rows, int64_t depth,
-              int64_t columns, bool accumulate);
-
 }  // namespace ivyolo::cpu

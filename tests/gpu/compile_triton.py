@@ -151,6 +151,7 @@ def launch_every_generation(driver, launches, patch):
 def launch_network(launches, patch):
     patch.setattr(conv, "_processor_count", lambda device: H100_PROCESSORS)
     engine = TorchEngine(IVYOLO(ModelConfig(["a"], rotated=True)), 640, CPU, torch.float16)
+    launches.log.clear()  # of folding, which blends three numbers
     output = engine.network(engine.prepare(torch.zeros(1, 512, 640, 4, dtype=torch.uint8)))
     output.decode(torch.zeros(1, 3000, dtype=torch.int64))
     kernels = launches.kernels()

@@ -108,9 +108,26 @@ class Runner:
                 shrink,
                 "the training images were" if self.info.source_size else "a tile would be",
             )
+        if not settings.tile_size:
+            self._notice_long_boxes(objects, max(width, height))
         detections = as_detections(objects, pair, self.info.names, self.info.rotated)
         self.notice_truncation(detections, settings)
         return detections
+
+    def _notice_long_boxes(self, objects: Objects, long_side: int) -> None:
+        """An object that is longer than the heads can express comes out in halves."""
+        limit, image_size = self.info.longest_box, self.engine.image_size
+        if image_size <= max(limit, self.info.image_size):
+            return
+        longest = objects.boxes[:, 2:4].max(initial=0) * image_size / long_side
+        if longest > limit / 2 and self._is_first("long boxes"):
+            log.warning(
+                "These weights cannot give a box longer than %d of the network's %d pixels, so"
+                " large objects may be split. An image size of at most %d avoids that",
+                limit,
+                image_size,
+                limit,
+            )
 
     def _is_first(self, notice: object) -> bool:
         is_first = notice not in self._noticed

@@ -7,6 +7,8 @@ from typing import Any
 from ivyolo.model.checkpoint import Checkpoint
 from ivyolo.model.input_settings import InputSettings, check_image_size
 
+_LONGEST_BOX_OF_OLD_FILES = 960
+
 
 @dataclass(frozen=True)
 class WeightsInfo:
@@ -19,6 +21,7 @@ class WeightsInfo:
     input_settings: InputSettings = field(default_factory=InputSettings)
     source_size: tuple[int, int] | None = None
     trained_on: dict[str, Any] | None = None
+    longest_box: int = _LONGEST_BOX_OF_OLD_FILES
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "WeightsInfo":
@@ -32,6 +35,7 @@ class WeightsInfo:
             input_settings=checkpoint.input_settings,
             source_size=checkpoint.source_size,
             trained_on=checkpoint.trained_on,
+            longest_box=config.longest_box,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -50,4 +54,5 @@ class WeightsInfo:
             input_settings=InputSettings.from_json(values.get("input_settings", {})),
             source_size=None if source_size is None else tuple(source_size),
             trained_on=values.get("trained_on"),
+            longest_box=values.get("longest_box", _LONGEST_BOX_OF_OLD_FILES),
         )

@@ -12,7 +12,7 @@ from ivyolo.inference.engine import Limits, Selection
 from ivyolo.inference.graphs import GraphRunner
 from ivyolo.inference.torch_engine import TorchEngine
 from ivyolo.model import IVYOLO, ModelConfig
-from ivyolo.ops import tuning
+from ivyolo.ops import _backend, tuning
 from tests.gpu.simulated_cuda import DEVICE
 
 LIMITS = Limits(0.25, 0.5, 10)
@@ -89,6 +89,7 @@ def test_an_engine_overlaps_batches_and_is_freed_without_the_collector(cuda, mon
     engine = TorchEngine(model, 32, DEVICE, torch.float32)
     # Takes the steps that a GPU takes, which never read a value on the host.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(_backend, "_has_kernel", lambda *arguments: True)
     batches = torch.randint(256, (4, 2, 40, 30, 4), dtype=torch.uint8)
     expected = [engine(batch, LIMITS) for batch in batches]
     engine._runner = GraphRunner(DEVICE, "small")

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ivyolo import IVYOLO, ModelConfig, ops
 from ivyolo.inference import torch_engine
 from ivyolo.inference.engine import Limits
-from ivyolo.ops import _native
+from ivyolo.ops import _backend, _native
 from ivyolo.training.config import Recipe
 from ivyolo.training.distributed import ProcessGroup
 from ivyolo.training.step import TrainStep
@@ -49,6 +49,7 @@ def copy_of(tensor, memo):
 @pytest.fixture
 def fake(monkeypatch):
     monkeypatch.setattr(_native, "problem", lambda family, index=None: None)
+    monkeypatch.setattr(_backend, "_has_kernel", lambda *arguments: True)
     monkeypatch.setattr(_native, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(_native, "has_tensor_cores", lambda tensor: True)
     monkeypatch.setattr(torch.nn.Module, "to", lambda module, *where, **how: module)  # see model_on

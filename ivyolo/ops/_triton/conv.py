@@ -208,7 +208,7 @@ def conv_silu(
     launch(
         _conv_kernel,
         batch * _programs(tile, out_height * out_width, out_channels),
-        out,
+        out=out,
         sources=sources,
         weight=weight,
         bias=bias,

@@ -165,7 +165,7 @@ def class_scores(*, features: Sequence[Tensor], weight: Tensor, bias: Tensor, ou
     launch(
         _scores_kernel,
         batch * tiles_per_image * triton.cdiv(classes, _BLOCK_CLASSES.value),
-        out,
+        out=out,
         features=tuple(features),
         weight=weight,
         bias=bias,
@@ -193,7 +193,7 @@ def decode_boxes(
     launch(
         _decode_kernel,
         triton.cdiv(chosen.numel(), _BLOCK_BOXES.value),
-        out,
+        out=out,
         features=tuple(features),
         weight=weight,
         bias=bias,

@@ -24,7 +24,7 @@ def _floats(name: str, values: Tensor, *tail: int) -> Tensor:
 
 
 def rotate(x: Tensor, y: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
-    """The vector ``(x, y)`` turned by ``angle``."""
+    """The vector ``(x, y)`` rotated by ``angle``."""
     cos, sin = angle.cos(), angle.sin()
     return x * cos - y * sin, x * sin + y * cos
 
@@ -64,6 +64,7 @@ def to_xyxy(boxes: Tensor) -> Tensor:
 
 
 def from_xyxy(xyxy: Tensor) -> Tensor:
+    """Upright boxes from ``[..., 4]``: left, top, right and bottom."""
     low, high = _floats("xyxy", xyxy, 4).split(2, dim=-1)
     return torch.cat(((low + high) / 2, high - low, torch.zeros_like(low[..., :1])), dim=-1)
 
@@ -79,6 +80,7 @@ def to_torchvision(boxes: Tensor) -> Tensor:
 
 
 def from_torchvision(boxes: Tensor) -> Tensor:
+    """Undoes :func:`to_torchvision`."""
     return _scale_angle(boxes, -math.pi / 180)
 
 
@@ -92,6 +94,7 @@ def to_opencv(boxes: Tensor) -> list[RotatedRect]:
 
 
 def from_opencv(rectangles: Iterable[tuple[Sequence[float], Sequence[float], float]]) -> Tensor:
+    """Undoes :func:`to_opencv`."""
     rows = [(*centre, *size, math.radians(angle)) for centre, size, angle in rectangles]
     return torch.tensor(rows, dtype=torch.float32).reshape(-1, 5)
 
@@ -146,19 +149,20 @@ def enclose(corners: Tensor, rotated: bool) -> Tensor:
 def probiou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tensor:
     """One minus the Hellinger distance of the boxes seen as Gaussians. Broadcasts.
 
-    Not an IoU: it differs by up to 0.3. Some published scores and losses use it in place of one.
+    This is ProbIoU (Llerena et al., 2021), which some published scores and losses use in place of
+    the IoU. The two differ by up to 0.3.
     """
     first, second = _floats("boxes1", boxes1, 5), _floats("boxes2", boxes2, 5)
     # The summed covariance, in the first box's axes.
     (w1, h1), (w2, h2) = ((b[..., 2:4].square() / 12).unbind(-1) for b in (first, second))
-    between = second[..., 4] - first[..., 4]
-    cos, sin = between.cos(), between.sin()
+    angle_gap = second[..., 4] - first[..., 4]
+    cos, sin = angle_gap.cos(), angle_gap.sin()
     xx, yy = w1 + w2 * cos**2 + h2 * sin**2, h1 + w2 * sin**2 + h2 * cos**2
     xy = (w2 - h2) * cos * sin
     x, y = rotate(second[..., 0] - first[..., 0], second[..., 1] - first[..., 1], -first[..., 4])
 
     determinant = xx * yy - xy**2
-    apart = (yy * x**2 + xx * y**2 - 2 * xy * x * y) / (determinant + eps) / 4
+    centre_term = (yy * x**2 + xx * y**2 - 2 * xy * x * y) / (determinant + eps) / 4
     areas = (first[..., 2] * first[..., 3] * second[..., 2] * second[..., 3]).abs()
-    unlike = torch.log(determinant / (areas / 36 + eps) + eps) / 2
-    return 1 - torch.sqrt(eps - torch.expm1(-(apart + unlike).clamp(eps, 100)))
+    shape_term = torch.log(determinant / (areas / 36 + eps) + eps) / 2
+    return 1 - torch.sqrt(eps - torch.expm1(-(centre_term + shape_term).clamp(eps, 100)))

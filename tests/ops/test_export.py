@@ -40,9 +40,7 @@ def scene(boxes):
 def test_the_matrix_and_padded_nms_run_in_onnx_runtime():
     pytest.importorskip("onnxscript")
     pytest.importorskip("onnxruntime")
-    program = torch.onnx.export(
-        BoxOps().eval(), scene(scattered(300)), verbose=False, optimize=False
-    )
+    program = torch.onnx.export(BoxOps().eval(), scene(scattered(300)), verbose=False)
     assert {node.domain for node in program.model.graph.all_nodes()} == {""}
     for boxes in (torch.cat((EMPTY, clustered(290, 200))), scattered(300, 8)):
         inputs = scene(boxes)

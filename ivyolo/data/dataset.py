@@ -263,7 +263,10 @@ class PairedDataset:
         if len(of_stated_size) == 1:
             return of_stated_size[0]
         alike = frame.annotation.relative or sizes["visible"] == sizes["infrared"]
-        if (alike and self.homography is None) or not len(frame.labels):
+        unmoved = self.homography is None or (
+            sizes["visible"] == sizes["infrared"] and np.array_equal(self.homography, np.eye(3))
+        )
+        if (alike and unmoved) or not len(frame.labels):
             return "visible"
         raise InputError(
             f"{frame.path}: the two images' pixels differ, and nothing tells which the labels"

@@ -96,11 +96,17 @@ def _blended_weights(block: Conv, shares: Tensor) -> tuple[Tensor, Tensor]:
 def _folded_weights(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     """The weight and bias of ``norm(conv(x))`` as one convolution, in float32 or wider."""
     dtype = acc_dtype(conv.weight)
-    tensors = conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias
-    weight, bias, mean, variance, gain, shift = (x if x is None else x.to(dtype) for x in tensors)
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
     weight, bias = nn.utils.fuse_conv_bn_weights(
-        weight, bias, mean, variance, norm.eps, gain, shift
-    )  # type: ignore[arg-type]
+        conv_w=conv.weight.to(dtype),
+        conv_b=None if conv.bias is None else conv.bias.to(dtype),
+        bn_rm=norm.running_mean.to(dtype),
+        bn_rv=norm.running_var.to(dtype),
+        bn_eps=norm.eps,
+        bn_w=norm.weight.to(dtype) if norm.affine else None,
+        bn_b=None if norm.bias is None else norm.bias.to(dtype),
+    )
     return weight.detach(), bias.detach()
 
 

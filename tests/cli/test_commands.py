@@ -69,7 +69,7 @@ def test_register(cli, tmp_path):
     [
         ("predict a.png --visible a.png --out out", "a.png: not a checkpoint"),
         ("predict WEIGHTS --visible a.png --infrared bad.png --out out", "bad.png: not an image"),
-        ("train data --out out", "data/labels/a.txt, line 1: 2 fields"),
+        ("train data --out out", "{folder}/data/labels/a.txt, line 1: 2 fields"),
     ],
 )
 def test_a_mistake_is_one_line_and_leaves_nothing(cli, trained, tmp_path, command, message):
@@ -85,5 +85,5 @@ def test_a_mistake_is_one_line_and_leaves_nothing(cli, trained, tmp_path, comman
     )
     words = [trained.last if word == "WEIGHTS" else word for word in command.split()]
     (line,) = cli(*words, fails=True, cwd=tmp_path).stderr.splitlines()
-    assert line.startswith(f"error: {message}")
+    assert line.startswith(f"error: {message.format(folder=tmp_path)}")
     assert not (tmp_path / "out").exists()

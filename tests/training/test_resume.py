@@ -30,6 +30,11 @@ def folder(unbroken, tmp_path):
     return shutil.copytree(unbroken.last.parent, tmp_path / "run")
 
 
+def heed_interrupts():
+    """A shell starts its background jobs, and so perhaps these tests, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -47,7 +52,9 @@ def test_a_run_that_is_stopped_resumes_to_the_same_weights(tiny, tmp_path):
     out = tmp_path / "stopped"
     command = [sys.executable, "-m", "ivyolo", "train", tiny, "--out", out, "--resume", *flags]
     for ending, sign in ((signal.SIGINT, "settings.json"), (signal.SIGKILL, "last.safetensors")):
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts
+        ) as process:
             while not (out / sign).exists() and process.poll() is None:
                 time.sleep(0.005)
             process.send_signal(ending)

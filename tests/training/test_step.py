@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+from ivyolo import ops
 from ivyolo.training.ema import EMA
 from tests.training.support import NARROW, assert_equal, step_and_batch
 
@@ -52,7 +53,9 @@ def test_casting_the_weights_together_changes_nothing(tiny):
         torch.manual_seed(0)
         step, batch, canvas = step_and_batch(tiny, dtype=torch.bfloat16, **NARROW)
         step.objective.casts_together = together
-        step([batch], canvas, 1e-3, 0.9)
+        # The CPU's own BiFusion kernel reads float32 weights as they are.
+        with ops.use_backend("reference"):
+            step([batch], canvas, 1e-3, 0.9)
         states.append(step.state())
     assert_equal(*states)
 

@@ -69,4 +69,7 @@ def assert_same_boxes(ours, expected, tolerance=1e-3):
         ]
         assert len(tables[0]) == len(tables[1]) > 0
         distances = torch.cdist(*tables, p=float("inf"))
-        assert max(distances.amin(0).max(), distances.amin(1).max()) < tolerance
+        # float32 rounding grows with a box: at 400 pixels torch's own is 5e-4 from float64.
+        distances /= (tables[1][:, 2:4].amax(1) / 100).clamp(min=1)
+        worst = max(distances.amin(0).max(), distances.amin(1).max())
+        assert worst < tolerance, worst

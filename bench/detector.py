@@ -33,7 +33,7 @@ NETWORKS = {
     "m": {"scale": "m"},
     "pretrained": {"backbone": "mobilenetv4_conv_small"},
 }
-# The largest mean error of the 100 best class logits, as a share of the spread of a level's logits.
+# The largest mean error of the 100 best class logits, as a share of the spread at their own levels.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1, "int8": 0.5}
 
 
@@ -69,7 +69,9 @@ class Problem:
         overlaps, anchors = ops.box_iou_rotated(boxes, self.boxes).max(1)
         assert overlaps.mean() > (0.999 if precision == "float32" else 0.9), overlaps.mean()
         error = (scores.logit() - self.scores[anchors, labels].logit()).abs().mean()
-        spread = self.scores[: self.height * self.width // 16].logit().std()
+        sizes = [self.height * self.width // s**2 for s in self.checkpoint.model.config.strides]
+        spreads = torch.stack([level.logit().std() for level in self.scores.split(sizes)])
+        spread = spreads.repeat_interleave(torch.tensor(sizes))[anchors].mean()
         assert error <= TOLERANCES[precision] * spread, (precision, error, spread)
 
     def ours(self, precision: str, batch: int = 1) -> Callable[[], object]:

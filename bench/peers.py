@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ivyolo import IVYOLO, ModelConfig
+from ivyolo.ops import _cpu_conv
 
 NAMES = ["car", "truck", "bus", "van", "freight car"]
 
@@ -37,7 +38,9 @@ def optional(name: str) -> ModuleType | None:
         return importlib.import_module(name)
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
     os.environ["YOLO_CONFIG_DIR"] = tempfile.mkdtemp()
+    # Importing it would hold this process, and those that we start, to one thread.
     threads = torch.get_num_threads()
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     module = importlib.import_module(name)
     for submodule in ("cfg", "nn.tasks"):
         importlib.import_module(f"ultralytics.{submodule}")
@@ -144,8 +147,8 @@ def in_openvino(
     }
     if batch > 1:
         settings["NUM_STREAMS"] = torch.get_num_threads()
-    if precision != "int8":
-        settings["INFERENCE_PRECISION_HINT"] = {"float32": "f32", "bfloat16": "bf16"}[precision]
+    in_16_bits = precision != "float32" and _cpu_conv.supports(torch.bfloat16)
+    settings["INFERENCE_PRECISION_HINT"] = "bf16" if in_16_bits else "f32"
     compiled = core.compile_model(steps.build(), "CPU", settings)
     requests = [compiled.create_infer_request() for _ in range(batch)]
 

@@ -8,6 +8,7 @@
 namespace ivyolo {
 
 void bind_bi_fusion(py::module_& module);  // in bi_fusion.cpp
+void bind_conv_block(py::module_& module);
 void bind_norm(py::module_& module);       // in norm.cpp
 void bind_plan(py::module_& module);       // in plan.cpp
 
@@ -140,5 +141,6 @@ PYBIND11_MODULE(_cpu, module) {
   bind_boxes(module);
   bind_bi_fusion(module);
   bind_norm(module);
+  bind_conv_block(module);
   bind_plan(module);
 }

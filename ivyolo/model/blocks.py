@@ -34,8 +34,8 @@ class C2f(nn.Module):
 
     def forward(self, *maps: Tensor, coarse: Tensor | None = None) -> Tensor:
         stages = list(self.split(*maps, coarse=coarse).chunk(2, dim=1))
-        if self.training:
-            # Otherwise the convolution and its gradient would each make their own dense copy.
+        if self.training and not stages[1].is_cpu:
+            # Otherwise torch's convolution and its gradient would each make their own dense copy.
             stages[1] = stages[1].clone()
         for bottleneck in self.chain:
             stages.append(bottleneck(stages[-1]))

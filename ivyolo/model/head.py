@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ivyolo.model.config import ModelConfig
 from ivyolo.ops import Conv
+from ivyolo.ops.conv_block import try_conv_block
 
 
 class Predictions(NamedTuple):
@@ -85,4 +86,9 @@ class Head(nn.Module):
             self.box.weight[4 * bins :] = 0
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.classes(self.class_features(x)), self.box(self.box_features(x))
+        return _logits(self.classes, self.class_features(x)), _logits(self.box, self.box_features(x))
+
+
+def _logits(conv: nn.Module, features: Tensor) -> Tensor:
+    fused = try_conv_block(conv, None, "none", [features])
+    return conv(features) if fused is None else fused

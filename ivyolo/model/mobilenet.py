@@ -8,7 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ivyolo.ops._hooks import has_hooks
+from ivyolo.ops.conv_block import try_conv_block
+
 ARCHITECTURE = "mobilenetv4_conv_small"
+_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Identity: "none"}
 
 
 class ConvNorm(nn.Sequential):
@@ -30,6 +34,17 @@ class ConvNorm(nn.Sequential):
         )
         self.norm = nn.BatchNorm2d(out_channels)
         self.activation = nn.ReLU(inplace=True) if relu else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        activation = _ACTIVATIONS.get(type(self.activation))
+        if len(self) == 3 and activation and not has_hooks(self.activation):
+            fused = try_conv_block(self.conv, self.norm, activation, [x])
+            if fused is not None:
+                return fused
+        if self.training and _has_slow_gradient(self.conv, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x.float()).to(x.dtype)
+        return super().forward(x)
 
 
 class BlockSpec(NamedTuple):
@@ -62,19 +77,14 @@ class InvertedBottleneck(nn.Module):
         self.residual = stride == 1
 
     def forward(self, x: Tensor) -> Tensor:
-        trains_in_16_bits_on_cpu = self.training and x.is_cpu and torch.is_autocast_enabled("cpu")
-        out = x
-        for layer in self.layers:
-            if trains_in_16_bits_on_cpu and _has_slow_gradient(layer.get_submodule("conv")):
-                with torch.autocast("cpu", enabled=False):
-                    out = layer(out.float()).to(out.dtype)
-            else:
-                out = layer(out)
+        out = self.layers(x)
         return x + out if self.residual else out
 
 
-def _has_slow_gradient(conv: nn.Module) -> bool:
+def _has_slow_gradient(conv: nn.Module, x: Tensor) -> bool:
     """oneDNN's bfloat16 gradients of these depthwise convolutions are far slower than float32's."""
+    if not (x.is_cpu and torch.is_autocast_enabled("cpu")):
+        return False
     is_depthwise = isinstance(conv, nn.Conv2d) and conv.groups > 1
     return is_depthwise and (conv.stride != (1, 1) or conv.kernel_size != (3, 3))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -25,6 +25,19 @@ def element_of(dtype: torch.dtype) -> Any:
 def supports(dtype: torch.dtype) -> bool:
     """Whether this CPU has a kernel for maps of ``dtype``. Only x86 with AVX2 or more has any."""
     return dtype in _ELEMENTS and _native.load("cpu").plan.supports(element_of(dtype))
+
+
+def is_square_and_centred(conv: nn.Conv2d) -> bool:
+    """Whether its window is odd and dense, is padded by half with zeros, and has one stride."""
+    size = conv.kernel_size[0]
+    return (
+        size % 2 == 1
+        and conv.kernel_size == (size, size)
+        and conv.padding == (size // 2, size // 2)
+        and conv.padding_mode == "zeros"
+        and conv.stride[0] == conv.stride[1]
+        and conv.dilation == (1, 1)
+    )
 
 
 def pad_to_groups(values: Tensor) -> Tensor:

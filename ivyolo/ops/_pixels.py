@@ -15,3 +15,13 @@ def with_pixel_stride(x: Tensor) -> tuple[Tensor, int]:
     ):
         return x, pixel_stride
     return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2), channels
+
+
+def with_strides(x: Tensor) -> tuple[Tensor, int, int]:
+    """As :func:`with_pixel_stride`, for a kernel that also takes the stride of the images."""
+    _, channels, height, width = x.shape
+    image_stride, channel_stride, row_stride, pixel_stride = x.stride()
+    if (channel_stride == 1 or channels == 1) and row_stride == width * pixel_stride:
+        return x, pixel_stride, image_stride
+    x, pixel_stride = with_pixel_stride(x)
+    return x, pixel_stride, height * width * pixel_stride

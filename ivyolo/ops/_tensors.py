@@ -5,8 +5,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _WIDE = frozenset({torch.float32, torch.float64})
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether ``x`` has data, and no compiler or tracer needs to see the ops that it meets."""
+    return (
+        not torch.compiler.is_compiling() and type(x) is Tensor and not is_in_torch_dispatch_mode()
+    )
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ivyolo.ops.conv_block import try_conv_block
 from ivyolo.ops.norm import norm_silu
 
 
@@ -35,5 +36,8 @@ class Conv(nn.Module):
 
         ``residual`` is added to the result.
         """
+        fused = try_conv_block(self.conv, self.norm, "silu", maps, coarse, residual)
+        if fused is not None:
+            return fused
         x = norm_silu(self.conv(joined(maps, coarse)), self.norm)
         return x if residual is None else residual + x

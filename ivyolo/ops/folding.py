@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ivyolo.ops._cpu_conv import is_square_and_centred
 from ivyolo.ops._hooks import has_hooks
 from ivyolo.ops._tensors import acc_dtype, widened
 from ivyolo.ops.bi_fusion import BiFusion
@@ -140,17 +141,7 @@ def _fits_the_kernel(layer: nn.Module) -> bool:
     """Whether ``layer`` is a Conv whose convolution is of the kind that Conv itself builds."""
     if type(layer) is not Conv or has_hooks(layer) or not _can_fold(layer.conv, layer.norm):
         return False
-    conv = layer.conv
-    size = conv.kernel_size[0]
-    return (
-        size % 2 == 1
-        and conv.kernel_size == (size, size)
-        and conv.padding == (size // 2, size // 2)
-        and conv.padding_mode == "zeros"
-        and conv.stride[0] == conv.stride[1]
-        and conv.dilation == (1, 1)
-        and conv.groups == 1
-    )
+    return is_square_and_centred(layer.conv) and layer.conv.groups == 1
 
 
 def _has_linear_blends(layer: nn.Module) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ivyolo.ops import _checks, _native, tuning
 from ivyolo.ops._backend import current_backend, use_kernel
@@ -14,7 +13,7 @@ from ivyolo.ops._hooks import can_bypass
 from ivyolo.ops._kernels import layer_kernels
 from ivyolo.ops._pixels import with_pixel_stride
 from ivyolo.ops._registry import NO_SECOND_DERIVATIVE, below_autograd, register
-from ivyolo.ops._tensors import acc_dtype, as_parameter, cast, is_channels_last
+from ivyolo.ops._tensors import acc_dtype, as_parameter, cast, is_channels_last, is_eager
 
 _CHANNELS_LAST = torch.channels_last
 _INT64 = frozenset({torch.int64})
@@ -28,7 +27,7 @@ def norm_silu(x: Tensor, norm: nn.Module) -> Tensor:
     """
     if not (can_fuse(norm) and is_channels_last(x) and use_kernel(x)):
         return _with_torch(x, norm)
-    if not (_is_eager(x) and _native.on_gpu(x) and current_backend() == "auto"):
+    if not (is_eager(x) and _native.on_gpu(x) and current_backend() == "auto"):
         return _fused(x, norm)
 
     channels = x.shape[1]
@@ -52,13 +51,6 @@ def can_fuse(norm: Any) -> bool:
     )
 
 
-def _is_eager(x: Tensor) -> bool:
-    """Whether ``x`` has data, and no compiler or tracer needs to see the ops that it meets."""
-    return (
-        not torch.compiler.is_compiling() and type(x) is Tensor and not is_in_torch_dispatch_mode()
-    )
-
-
 def _with_torch(x: Tensor, norm: nn.Module) -> Tensor:
     return functional.silu(norm(x))
 
@@ -68,7 +60,7 @@ def _fused(x: Tensor, norm: Any) -> Tensor:
     if norm.track_running_stats:
         running = norm.running_mean, norm.running_var, norm.num_batches_tracked
     # A step has a hundred of these, and each trip through the dispatcher takes microseconds.
-    run = _EagerGradient.apply if _is_eager(x) else _op
+    run = _EagerGradient.apply if is_eager(x) else _op
     out, _ = run(x, norm.weight, norm.bias, *running, norm.momentum, norm.eps)
     return out
 
@@ -209,7 +201,7 @@ class _Gradient(torch.autograd.Function):
             return None, None, None, *no_gradients
         x, weight, bias, statistics = ctx.saved_tensors
         # With gradients enabled a second derivative may follow, which the op refuses.
-        run = _backward if _is_eager(grad) and not torch.is_grad_enabled() else _backward_op
+        run = _backward if is_eager(grad) and not torch.is_grad_enabled() else _backward_op
         grad_x, grad_weight, grad_bias = run(grad, x, weight, bias, statistics, ctx.eps)
         return grad_x, cast(grad_weight, weight.dtype), cast(grad_bias, bias.dtype), *no_gradients
 

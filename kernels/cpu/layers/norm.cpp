@@ -143,18 +143,6 @@ void forward(const Rows<T>& map, const S* x, const T* weights, const T* biases, 
   });
 }
 
-template <class T>
-void update(const RunningStatistics& running, const T* statistics, int64_t rows, int64_t channels) {
-  T* mean = static_cast<T*>(running.mean);
-  T* variance = static_cast<T*>(running.variance);
-  const double unbiasing = double(rows) / at_least(rows - 1, int64_t{1});
-  for (int64_t c = 0; c < channels; ++c) {
-    mean[c] += T(running.momentum * (statistics[c] - mean[c]));
-    variance[c] += T(running.momentum * (statistics[channels + c] * unbiasing - variance[c]));
-  }
-  *running.batches += 1;
-}
-
 template <class S, class T>
 void backward(const Rows<T>& map, const S* grad, int64_t row_stride, const S* x, const T* weights,
               const T* biases, const T* statistics, S* grad_x, T* grad_weight, T* grad_bias,
@@ -211,7 +199,7 @@ void batch_norm_silu(int threads, Dtype dtype, const void* x, const void* weight
     forward(Rows<T>(threads, rows, channels), static_cast<const S*>(x),
             static_cast<const T*>(weight), static_cast<const T*>(bias), static_cast<S*>(out),
             static_cast<T*>(statistics), eps);
-    if (running.mean) update(running, static_cast<const T*>(statistics), rows, channels);
+    running.update(static_cast<const T*>(statistics), rows, channels);
   });
 }
 

@@ -13,6 +13,19 @@ struct RunningStatistics {
   void* variance;
   int64_t* batches;
   double momentum;
+
+  // Takes in the `statistics` [2, channels] of a batch of `rows`.
+  template <class T>
+  void update(const T* statistics, int64_t rows, int64_t channels) const {
+    if (!mean) return;
+    T *means = static_cast<T*>(mean), *variances = static_cast<T*>(variance);
+    const double unbiasing = double(rows) / (rows > 1 ? rows - 1 : 1);
+    for (int64_t c = 0; c < channels; ++c) {
+      means[c] += T(momentum * (statistics[c] - means[c]));
+      variances[c] += T(momentum * (statistics[channels + c] * unbiasing - variances[c]));
+    }
+    *batches += 1;
+  }
 };
 
 // `x` and `out` are [rows, channels]. `statistics` is [2, channels], and gets the batch's mean and

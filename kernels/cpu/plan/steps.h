@@ -1,16 +1,6 @@
 // The functions of `Kernels`: each works out a task's addresses, and picks the loop of tiles.h that
 // suits it. Included after tiles.h, once for each instruction set.
 
-// Calls `body` with the number of vectors in a block's groups as a compile-time constant.
-template <class Body>
-IVYOLO_INLINE auto with_vectors(int groups, const Body& body) {
-  if constexpr (Simd::kTileGroups == 3) {
-    if (groups == 3) return body(std::integral_constant<int, 3>{});
-    if (groups == 2) return body(std::integral_constant<int, 2>{});
-  }
-  return body(std::integral_constant<int, kPerGroup>{});
-}
-
 template <Element kElement>
 Accumulate accumulator_for(FilterKind kind, int groups) {
   if (kind == FilterKind::kDepthwise) return filter_channels<kElement, false>;

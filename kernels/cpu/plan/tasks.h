@@ -21,6 +21,12 @@
 #if __clang_major__ >= 13 || __GNUC__ >= 11
 #define IVYOLO_HAS_AVX_VNNI
 #endif
+// Ends the code that simd_avx2.h or simd_avx512.h has compiled for its instruction set.
+#ifdef __clang__
+#define IVYOLO_END_TARGET _Pragma("clang attribute pop")
+#else
+#define IVYOLO_END_TARGET
+#endif
 #endif
 
 namespace ivyolo::cpu::plan {

@@ -25,11 +25,21 @@ constexpr int kVectorBytes = sizeof(Vector) / (kElement == Element::kFloat32    
 #define IVYOLO_UNROLLED(index, count) \
   _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
 
+// Calls `body` with the number of vectors in a block's groups as a compile-time constant.
+template <class Body>
+IVYOLO_INLINE auto with_vectors(int groups, const Body& body) {
+  if constexpr (Simd::kTileGroups == 3) {
+    if (groups == 3) return body(std::integral_constant<int, 3>{});
+    if (groups == 2) return body(std::integral_constant<int, 2>{});
+  }
+  return body(std::integral_constant<int, kPerGroup>{});
+}
+
 // silu(z) = z / (1 + 2^x) with x = -z * log2(e). 2^x is 2^floor(x) times a minimax polynomial in
 // the fraction, whose degree suits the type in which the result is stored. The relative errors are
 // 2e-3 for bytes, 1e-4 for bfloat16 and 2e-7 for float32.
 template <Element kOut>
-IVYOLO_INLINE Vector silu(Vector z) {
+IVYOLO_INLINE Vector silu_denominator(Vector z) {
   const Vector x = Simd::limit_exponent(z * -1.44269504f), f = Simd::fraction(x);
   Vector power;
   if constexpr (kOut == Element::kUint8) {
@@ -40,7 +50,12 @@ IVYOLO_INLINE Vector silu(Vector z) {
     power = ((0.0018775767f * f + 0.0089893397f) * f + 0.055826318f) * f + 0.24015361f;
     power = (power * f + 0.69315308f) * f + 0.99999994f;
   }
-  const Vector denominator = 1.f + Simd::times_power_of_two(power, x);
+  return 1.f + Simd::times_power_of_two(power, x);
+}
+
+template <Element kOut>
+IVYOLO_INLINE Vector silu(Vector z) {
+  const Vector denominator = silu_denominator<kOut>(z);
   return kOut == Element::kFloat32 ? z / denominator : z * Simd::reciprocal(denominator);
 }
 

@@ -7,10 +7,12 @@
 
 namespace ivyolo {
 
-void bind_bi_fusion(py::module_& module);  // in bi_fusion.cpp
+// Each is in the file of its name.
+void bind_bi_fusion(py::module_& module);
 void bind_conv_block(py::module_& module);
-void bind_norm(py::module_& module);       // in norm.cpp
-void bind_plan(py::module_& module);       // in plan.cpp
+void bind_norm(py::module_& module);
+void bind_plan(py::module_& module);
+void bind_training(py::module_& module);
 
 namespace {
 
@@ -143,4 +145,5 @@ PYBIND11_MODULE(_cpu, module) {
   bind_norm(module);
   bind_conv_block(module);
   bind_plan(module);
+  bind_training(module);
 }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ivyolo.model.config import ModelConfig
-from ivyolo.ops import Conv
+from ivyolo.ops import Conv, mean_bins
 from ivyolo.ops.conv_block import try_conv_block
 
 
@@ -32,23 +32,30 @@ def side_logits(box_logits: Tensor) -> Tensor:
     return box_logits[..., : 4 * bins].to(dtype).unflatten(-1, (4, bins))
 
 
-def decode(box_logits: Tensor, anchors: Tensor) -> Tensor:
-    """Boxes ``[..., 5]`` in pixels.
-
-    Each side's distance from the anchor, in strides and along the box's own axes, is the mean of a
-    distribution over the bins 0, 1, 2, ... (DFL: Li et al. 2020, arXiv:2006.04388).
-    """
+def _side_distances(box_logits: Tensor) -> Tensor:
+    if mean_bins.has_kernel(box_logits):
+        return mean_bins.mean_bins(box_logits)
     probabilities = side_logits(box_logits).softmax(-1)
     bins = probabilities.shape[-1]
     distances = torch.arange(bins, dtype=probabilities.dtype, device=probabilities.device)
     device = probabilities.device.type
     is_autocast = torch.is_autocast_enabled(device)
     with torch.autocast(device, enabled=False) if is_autocast else nullcontext():
-        left, top, right, bottom = ((probabilities @ distances) * anchors[..., 2:]).unbind(-1)
+        return probabilities @ distances
+
+
+def decode(box_logits: Tensor, anchors: Tensor) -> Tensor:
+    """Boxes ``[..., 5]`` in pixels.
+
+    Each side's distance from the anchor, in strides and along the box's own axes, is the mean of a
+    distribution over the bins 0, 1, 2, ... (DFL: Li et al. 2020, arXiv:2006.04388).
+    """
+    distances = _side_distances(box_logits)
+    left, top, right, bottom = (distances * anchors[..., 2:]).unbind(-1)
     x = (right - left) / 2
     y = (bottom - top) / 2
-    if box_logits.shape[-1] > 4 * bins:
-        angle = box_logits[..., -1].to(probabilities.dtype)
+    if box_logits.shape[-1] % 4:
+        angle = box_logits[..., -1].to(distances.dtype)
         x, y = x * angle.cos() - y * angle.sin(), x * angle.sin() + y * angle.cos()
     else:
         angle = torch.zeros_like(x)

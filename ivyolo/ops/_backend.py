@@ -92,6 +92,11 @@ def use_kernel(tensor: Tensor, gpu_family: _native.Family = "triton") -> bool:
     return _has_kernel(None if tensor.is_cpu else tensor.device, gpu_family, backend == "fused")
 
 
+def use_cpu_kernel(tensor: Tensor) -> bool:
+    """As :func:`use_kernel`, for an op whose GPU form is its reference."""
+    return tensor.is_cpu and not _native.on_gpu(tensor) and use_kernel(tensor)
+
+
 def choose_box_op(boxes: Tensor, op: Any, reference: Callable[P, R]) -> Callable[P, R]:
     """The registered ``op`` or its ``reference``, whichever is to run on ``boxes``.
 

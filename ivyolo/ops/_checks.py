@@ -40,6 +40,12 @@ def like(name: str, value: Tensor, model: Tensor) -> None:
         raise TypeError(f"{name} has dtype {value.dtype}, but must have {model.dtype}")
 
 
+def on_cpu(name: str, value: Tensor, dtypes: frozenset[torch.dtype]) -> None:
+    tensor(name, value, dtypes=dtypes)
+    if not value.is_cpu:
+        raise ValueError(f"{name} is on {value.device}, but this kernel runs on the CPU only")
+
+
 def feature_map(name: str, x: Tensor) -> None:
     tensor(name, x)
     if x.dim() != 4:

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ivyolo.ops import orthogonalise as fused
 from ivyolo.training.flat_buffer import FlatBuffer
 
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -39,6 +40,10 @@ def _matrix_shape(weight: Tensor) -> tuple[int, int]:
     return weight.shape[0], weight.numel() // weight.shape[0]
 
 
+def _update_scale(shape: tuple[int, int]) -> float:
+    return _ADAMW_UPDATE_RMS * math.sqrt(max(shape))
+
+
 class _MatrixBatch:
     """Weights that lie one after another in a flat tensor, and are orthogonalised together.
 
@@ -53,7 +58,7 @@ class _MatrixBatch:
         self._shape = count, rows, columns
         is_small = count * rows * rows * columns < _FEWEST_PRODUCTS_FOR_16_BITS
         self._dtype = torch.float32 if is_small else dtype
-        scales = [_ADAMW_UPDATE_RMS * math.sqrt(max(shape)) for shape in shapes]
+        scales = [_update_scale(shape) for shape in shapes]
         self._scales = torch.tensor(scales, device=device).view(-1, 1, 1)
         self._positions = None  # of the flat values, in the padded batch
         if len(set(shapes)) > 1:
@@ -88,6 +93,7 @@ class MuonWeights:
             batches[size_class if pad else (rows, columns)].append(weight)
         self.weights = [weight for batch in batches.values() for weight in batch]
         self._batches = [_MatrixBatch(batch, dtype) for batch in batches.values()]
+        self._dtype = dtype
         self.momentum = FlatBuffer(self.weights, weights[0].device)
         self._update = FlatBuffer(self.weights, weights[0].device)
 
@@ -98,10 +104,21 @@ class MuonWeights:
         taken = (~skip).float()
         self.momentum.flat.lerp_(update, taken * (1 - beta))
         update.lerp_(self.momentum.flat, beta)  # Nesterov's look-ahead
-        parts = update.split([batch.size for batch in self._batches])
-        for batch, part in zip(self._batches, parts, strict=True):
-            batch.orthogonalise_(part)
+        self._orthogonalise_(update)
         step_size = taken * rate
         update.mul_(step_size)
         torch._foreach_mul_(self.weights, 1 - step_size * weight_decay)
         torch._foreach_sub_(self.weights, self._update.views)
+
+    def _orthogonalise_(self, update: Tensor) -> None:
+        if fused.has_kernel(update):
+            shapes = [_matrix_shape(weight) for weight in self.weights]
+            rows, columns = zip(*shapes, strict=True)
+            scales = [_update_scale(shape) for shape in shapes]
+            iteration = _NEWTON_SCHULZ_COEFFICIENTS, _NEWTON_SCHULZ_STEPS
+            rounds = self._dtype == torch.bfloat16
+            fused.orthogonalise_(update, rows, columns, scales, *iteration, rounds)
+            return
+        parts = update.split([batch.size for batch in self._batches])
+        for batch, part in zip(self._batches, parts, strict=True):
+            batch.orthogonalise_(part)

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ivyolo.imaging.images import Size
 from ivyolo.imaging.preparation import BLANK
+from ivyolo.ops.mosaics import render_mosaics
 
 # Which of (R, G, B, infrared) a network with these cameras reads.
 CAMERA_CHANNELS = {"both": slice(0, 4), "visible": slice(0, 3), "infrared": slice(3, 4)}
@@ -39,25 +40,9 @@ class RawBatch(NamedTuple):
 
 def render(batch: RawBatch, canvas: Size) -> Tensor:
     """The images ``[B, 4, H, W]`` in 0..1, on the batch's device. An unused camera is blank."""
-    channels, count, height, width = batch.atlas.shape
-    levels = batch.atlas.flatten(2).transpose(0, 1).float()
-    coloured = torch.empty_like(levels)  # laid out like the atlas
-    torch.baddbmm(batch.colours[..., -1:], batch.colours[..., :-1] / 255, levels, out=coloured)
-    atlas = coloured.clamp_(0, 1).transpose(0, 1).reshape(1, channels, count * height, width)
-
-    xs, ys = (torch.arange(side, device=atlas.device) + 0.5 for side in canvas)
-    warp = batch.warps[..., None, None]
-    u, v = (warp[:, :, 0] * xs + (warp[:, :, 1] * ys[:, None] + warp[:, :, 2])).unbind(1)
-    is_right, is_below = (u >= 0)[:, None], (v >= 0)[:, None]
-    top_left, top_right, bottom_left, bottom_right = batch.quadrants[..., None, None].unbind(1)
-    above = torch.where(is_right, top_right, top_left)
-    below = torch.where(is_right, bottom_right, bottom_left)
-    left, top, sample = torch.where(is_below, below, above).unbind(1)
-    # Whatever lies outside a sample is read from its blank border.
-    x = (u - left).add_(1).clamp_(0.5, width - 0.5)
-    y = (v - top).add_(1).clamp_(0.5, height - 0.5).add_(sample, alpha=height)
-    grid = torch.stack((x.mul_(2 / width), y.mul_(2 / (count * height))), dim=-1).sub_(1)
-    images = functional.grid_sample(atlas.expand(count, -1, -1, -1), grid, align_corners=False)
+    width, height = canvas
+    images = render_mosaics(batch.atlas, batch.colours, batch.warps, batch.quadrants, height, width)
+    channels = images.shape[1]
     if channels == 4:
         return images
     before, after = (3, 0) if channels == 1 else (0, 1)

@@ -1,4 +1,4 @@
-#include "cpu/layers/bi_fusion/tile_product.h"
+#include "cpu/layers/tile_product.h"
 
 namespace ivyolo::cpu {
 namespace {

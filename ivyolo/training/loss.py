@@ -51,7 +51,7 @@ def detection_loss(
     class_loss = softplus_sum - (target_scores * logits.flatten(1).gather(1, logit_indices)).sum()
 
     anchors = predictions.anchors[anchor_indices]
-    box_logits = predictions.box_logits.take_along_dim(anchor_indices[..., None], dim=1)
+    box_logits = _at_anchors(predictions.box_logits, anchor_indices)
     predicted = decode(box_logits, anchors)
     # An empty slot's target becomes its prediction, so that its loss is finite.
     targets = targets.where(target_scores[..., None] > 0, predicted.detach())
@@ -61,6 +61,16 @@ def detection_loss(
 
     parts = box_loss * recipe.box_gain, class_loss * recipe.class_gain, dfl_loss * recipe.dfl_gain
     return torch.stack(parts) / target_scores.sum().clamp(min=1)
+
+
+def _at_anchors(logits: Tensor, indices: Tensor) -> Tensor:
+    """The rows ``[N, K, C]`` of ``logits`` ``[N, A, C]`` that ``indices`` ``[N, K]`` name."""
+    if not logits.is_cpu:
+        return logits.take_along_dim(indices[..., None], dim=1)
+    # On a CPU this has the faster gradient: that of a gather copies all the logits twice.
+    batch, anchor_count, _ = logits.shape
+    starts = torch.arange(batch, device=indices.device)[:, None] * anchor_count
+    return functional.embedding(indices + starts, logits.flatten(0, 1))
 
 
 def distribution_loss(box_logits: Tensor, anchors: Tensor, targets: Tensor) -> Tensor:

@@ -67,7 +67,12 @@ struct Simd {
       store<kElement>(const_cast<char*>(pixels[p]) + at, ys[p]);
   }
 
-  // Its registers are too few and too short for one.
+  // Its registers are too few and too short for tables.
+  struct Lookup {
+    explicit Lookup(Vector);
+    Vector operator()(const Vector (&)[2]) const;
+    static Vector limit(Vector);
+  };
   struct SiluTable {
     static constexpr float kStepsPerUnit = 1;
     SiluTable(float, float) {}
@@ -91,6 +96,11 @@ struct Simd {
       asm("vfmadd231ps %2, %1, %0" : "+x"(total) : "x"(word), "x"(weights));
     }
     sum = total;
+  }
+
+  template <Element kElement>
+  IVYOLO_INLINE static void dot(Vector& sum, const char* word, Vector weights) {
+    dot<kElement>(sum, broadcast(word), weights);
   }
 
   IVYOLO_INLINE static Vector max(Vector a, Vector b) { return _mm256_max_ps(a, b); }

@@ -108,6 +108,23 @@ struct Simd {
     }
   }
 
+  // Reads tables of 32 floats at the whole number nearest `t`, modulo 32.
+  class Lookup {
+   public:
+    IVYOLO_INLINE explicit Lookup(Vector t) : index_(_mm512_cvtps_epi32(t)) {}
+    IVYOLO_INLINE Vector operator()(const Vector (&table)[2]) const {
+      return _mm512_permutex2var_ps(table[0], index_, table[1]);
+    }
+    // `t`, limited to -15..15.
+    IVYOLO_INLINE static Vector limit(Vector t) {
+      constexpr int kSmallerMagnitudeWithFirstSign = 2;
+      return _mm512_range_ps(t, _mm512_set1_ps(15), kSmallerMagnitudeWithFirstSign);
+    }
+
+   private:
+    __m512i index_;
+  };
+
   // silu(z) * scale + zero as 31 straight pieces, each half a unit of z wide, of which the outer
   // two run on for ever. It is within 0.011 * scale of the true value.
   class SiluTable {
@@ -123,11 +140,8 @@ struct Simd {
 
     // `t` is z * kStepsPerUnit.
     IVYOLO_INLINE Vector operator()(Vector t) const {
-      constexpr int kSmallerMagnitudeWithFirstSign = 2;
-      const __m512i piece = _mm512_cvtps_epi32(
-          _mm512_range_ps(t, _mm512_set1_ps(15), kSmallerMagnitudeWithFirstSign));
-      return Vector(_mm512_permutex2var_ps(slopes_[0], piece, slopes_[1])) * t +
-             Vector(_mm512_permutex2var_ps(offsets_[0], piece, offsets_[1]));
+      const Lookup piece(Lookup::limit(t));
+      return piece(slopes_) * t + piece(offsets_);
     }
 
    private:
@@ -150,6 +164,20 @@ struct Simd {
       asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(word), "v"(weights));
     } else {
       asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(word), "v"(weights));
+    }
+    sum = total;
+  }
+
+  // As dot, where no other multiply-add shares the word, so that the instruction itself reads it.
+  template <Element kElement>
+  IVYOLO_INLINE static void dot(Vector& sum, const char* word, Vector weights) {
+    if constexpr (kElement == Element::kUint8) return dot<kElement>(sum, broadcast(word), weights);
+    Vector total = sum;
+    const auto& bytes = *reinterpret_cast<const char(*)[kWord]>(word);
+    if constexpr (kElement == Element::kBFloat16) {
+      asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(total) : "v"(weights), "m"(bytes));
+    } else {
+      asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(total) : "v"(weights), "m"(bytes));
     }
     sum = total;
   }

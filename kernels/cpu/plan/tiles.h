@@ -102,8 +102,12 @@ IVYOLO_INLINE void convolve(const Block& block, int first, Sums& result, int pie
       }
       const int64_t at = *term++;
       IVYOLO_UNROLLED(p, kPixels) {
-        const Vector word = Simd::broadcast(windows[p] + at);
-        IVYOLO_UNROLLED(v, kVectors) Simd::dot<kElement>(turn[v][p], word, w[v]);
+        if constexpr (kVectors == 1) {
+          Simd::dot<kElement>(turn[0][p], windows[p] + at, w[0]);
+        } else {
+          const Vector word = Simd::broadcast(windows[p] + at);
+          IVYOLO_UNROLLED(v, kVectors) Simd::dot<kElement>(turn[v][p], word, w[v]);
+        }
       }
       weights += kGroup * kWord;
     };

@@ -1,7 +1,7 @@
 // The backward pass. The first sweep takes the two sums that batch norm's gradient needs. The second
 // computes the gradient of y for a band, and both products read it while it is in the cache.
 
-constexpr int64_t kBackwardBandBytes = 256 << 10;
+constexpr int64_t kBackwardBandBytes = 768 << 10;
 
 template <Element kElement>
 class Backward {

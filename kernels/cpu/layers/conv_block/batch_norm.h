@@ -137,11 +137,12 @@ class BatchNorm {
     for_activated_strips(pixels, [=, &sums](auto activation, int64_t first, int64_t end, int64_t c,
                                             int lanes) __attribute__((always_inline)) {
       const Vector mean = mean_.vector(c), gain = gain_.vector(c), bias = bias_.vector(c);
+      const SiluSlope<kElement> silu_slope = silu_slope_;
       Vector sum{}, products{};
       for (int64_t p = first; p < end; ++p) {
         y.prefetch(p, c), grad.prefetch(p, c);
         const Vector centred = y.load(p, c, lanes) - mean;
-        const Vector grad_z = through(activation(), centred * gain + bias, grad.load(p, c, lanes));
+        const Vector grad_z = through(activation(), silu_slope, centred * gain + bias, grad.load(p, c, lanes));
         sum += grad_z, products += grad_z * centred;
       }
       sums.add(c, sum, products);
@@ -170,10 +171,11 @@ class BatchNorm {
     for_activated_strips(pixels, [=](auto activation, int64_t first, int64_t end, int64_t c,
                                      int lanes) __attribute__((always_inline)) {
       const Vector mean = mean_.vector(c), gain = gain_.vector(c), bias = bias_.vector(c);
+      const SiluSlope<kElement> silu_slope = silu_slope_;
       const Vector offset = offset_.vector(c) * gain, slope = slope_.vector(c) * gain;
       for (int64_t p = first; p < end; ++p) {
         const Vector centred = y.load(p, c, lanes) - mean;
-        const Vector grad_z = through(activation(), centred * gain + bias, grad.load(p, c, lanes));
+        const Vector grad_z = through(activation(), silu_slope, centred * gain + bias, grad.load(p, c, lanes));
         grad_y.store(p, c, kWidth, gain * grad_z - (offset + slope * centred));
       }
     });
@@ -183,13 +185,10 @@ class BatchNorm {
   double variance(int64_t c) const { return shape_.statistics[shape_.outputs + c] + shape_.eps; }
 
   // The gradient of z, from that of activation(z).
-  IVYOLO_INLINE static Vector through(Activation activation, Vector z, Vector grad) {
+  IVYOLO_INLINE static Vector through(Activation activation, const SiluSlope<kElement>& silu_slope, Vector z, Vector grad) {
     if (activation == Activation::kNone) return grad;
     if (activation == Activation::kRelu) return z <= 0 ? Vector{} : grad;
-    const Vector denominator = silu_denominator<kElement>(z);
-    const Vector gate = kElement == kFloat ? 1.f / denominator : Simd::reciprocal(denominator);
-    const Vector gated = grad * gate;
-    return gated + gated * (z - z * gate);
+    return grad * silu_slope(z);
   }
 
   // As for_strips, with the activation as a compile-time constant before the other arguments.
@@ -210,4 +209,5 @@ class BatchNorm {
 
   const ConvShape& shape_;
   PerChannel mean_, gain_, bias_, offset_, slope_;
+  const SiluSlope<kElement> silu_slope_{};
 };

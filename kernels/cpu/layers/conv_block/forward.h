@@ -1,7 +1,7 @@
 // The forward pass. The first sweep convolves each band, and sums its moments while it is in the
 // cache. The second normalises and activates.
 
-constexpr int64_t kForwardBandBytes = 128 << 10;
+constexpr int64_t kForwardBandBytes = 192 << 10;
 
 template <Element kElement>
 class Forward {

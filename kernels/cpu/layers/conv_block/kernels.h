@@ -9,6 +9,7 @@ namespace {
 #include "cpu/plan/tiles.h"
 #include "cpu/layers/conv_block/staging.h"
 #include "cpu/layers/conv_block/products.h"
+#include "cpu/layers/conv_block/silu_slope.h"
 #include "cpu/layers/conv_block/batch_norm.h"
 #include "cpu/layers/conv_block/forward.h"
 #include "cpu/layers/conv_block/source_gradient.h"

@@ -11,14 +11,10 @@ void bind_training(py::module_& module) {
   module.def(
       "render_mosaics",
       [](Tensor atlas, Tensor colours, Tensor warps, Tensor quadrants, Tensor out) {
-        const cpu::Mosaics mosaics{atlas.data<uint8_t>(),
-                                   colours.data<float>(),
-                                   warps.data<float>(),
-                                   quadrants.data<float>(),
-                                   atlas.size(0),
-                                   atlas.size(1),
-                                   atlas.size(2),
-                                   atlas.size(3)};
+        const cpu::Mosaics mosaics{atlas.data<uint8_t>(), colours.data<float>(),
+                                   warps.data<float>(),   quadrants.data<float>(),
+                                   atlas.size(0),         atlas.size(1),
+                                   atlas.size(2),         atlas.size(3)};
         run_on_cpu(cpu::render_mosaics, mosaics, out.data<float>(), out.size(2), out.size(3));
       },
       "atlas"_a, "colours"_a, "warps"_a, "quadrants"_a, "out"_a);

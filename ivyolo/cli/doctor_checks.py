@@ -89,6 +89,14 @@ def layer_checks(
         weight = torch.randn(96, 112, 3, 3, generator=generator).div(32).to(device, dtype)
         conv = FoldedConv(weight, random_vector(96), stride=1)
         checks.append(Check(CONVOLUTION, lambda: conv(a, b[:, 16:32], residual=c)))
+    if not _native.on_gpu(a) and has_conv_kernel(device, dtype):
+        block = ops.Conv(96, 32, 3)
+
+        def train(x: Tensor) -> Tensor:
+            with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+                return block(x)
+
+        checks.append(Check("convolution for training", train, (a,)))
     if _native.on_gpu(a) and dtype != torch.float64:
         features = [random_map(32, size[0] * scale, size[1] * scale) for scale in (2, 1)]
         checks.append(_heads_check(features))

@@ -5,17 +5,14 @@ It is defined here, and not left to timm, so that its checkpoints open where tim
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from ivyolo.ops._hooks import has_hooks
-from ivyolo.ops.conv_block import try_conv_block
+from ivyolo.ops.conv_block import ConvSequence
 
 ARCHITECTURE = "mobilenetv4_conv_small"
-_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Identity: "none"}
 
 
-class ConvNorm(nn.Sequential):
+class ConvNorm(ConvSequence):
     """Convolution and batch norm, followed by ReLU unless ``relu`` is false."""
 
     def __init__(
@@ -34,17 +31,6 @@ class ConvNorm(nn.Sequential):
         )
         self.norm = nn.BatchNorm2d(out_channels)
         self.activation = nn.ReLU(inplace=True) if relu else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        activation = _ACTIVATIONS.get(type(self.activation))
-        if len(self) == 3 and activation and not has_hooks(self.activation):
-            fused = try_conv_block(self.conv, self.norm, activation, [x])
-            if fused is not None:
-                return fused
-        if self.training and _has_slow_gradient(self.conv, x):
-            with torch.autocast("cpu", enabled=False):
-                return super().forward(x.float()).to(x.dtype)
-        return super().forward(x)
 
 
 class BlockSpec(NamedTuple):
@@ -79,14 +65,6 @@ class InvertedBottleneck(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out = self.layers(x)
         return x + out if self.residual else out
-
-
-def _has_slow_gradient(conv: nn.Module, x: Tensor) -> bool:
-    """oneDNN's bfloat16 gradients of these depthwise convolutions are far slower than float32's."""
-    if not (x.is_cpu and torch.is_autocast_enabled("cpu")):
-        return False
-    is_depthwise = isinstance(conv, nn.Conv2d) and conv.groups > 1
-    return is_depthwise and (conv.stride != (1, 1) or conv.kernel_size != (3, 3))
 
 
 _P4_BLOCKS = [BlockSpec(192, 5, 5), *[BlockSpec(192, 0, 3)] * 4, BlockSpec(384, 3, 0)]

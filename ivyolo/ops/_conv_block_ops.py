@@ -107,7 +107,8 @@ def _empty_map(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _allocate(layer: Layer, extras: Extras) -> tuple[Tensor, Tensor, Tensor]:
     """The result, then what the batch norm saves: its input, and the mean and biased variance."""
-    out = _empty_map(layer.sources[-1], layer.check())
+    shape = layer.check()
+    out = _empty_map(layer.sources[-1], shape)
     residual, mean, variance, batches, _ = extras
     if residual is not None:
         _checks.like("residual", residual, out)
@@ -143,15 +144,15 @@ def _allocate_gradients(
     layer: Layer, grad: Tensor, convolved: Tensor, statistics: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor]:
     """Those of the bias and the scale, then the ``wanted`` ones of the weight and the sources."""
-    x = layer.sources[-1]
-    _checks.tensor("grad", grad, x, layer.check(), frozenset({x.dtype}))
+    shape, x = layer.check(), layer.sources[-1]
+    _checks.tensor("grad", grad, x, shape, frozenset({x.dtype}))
     if layer.scale is not None:
         _checks.like("convolved", convolved, grad)
         _checks.tensor("statistics", statistics, x, (2, grad.shape[1]), _FLOAT32)
     if len(wanted) != 1 + len(layer.sources):
         raise ValueError("wanted must have an entry for the weight, and one for each source")
     grad_bias = grad.new_empty(grad.shape[1], dtype=torch.float32)
-    grads = [grad_bias, torch.zeros_like(grad_bias)]
+    grads = [grad_bias, grad_bias.new_empty(0 if layer.scale is None else grad.shape[1])]
     if wanted[0]:
         weight = layer.weight.contiguous(memory_format=_CHANNELS_LAST)
         grads.append(torch.empty_like(weight, dtype=torch.float32))

@@ -1,4 +1,4 @@
-"""Training a convolution and the layers round it in one CPU kernel, where that changes nothing else."""
+"""Training a convolution and the layers round it as one CPU kernel, where the layers allow it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from ivyolo.ops import _cpu_conv, _native
 from ivyolo.ops._backend import use_kernel
 from ivyolo.ops._conv_block_ops import LARGEST_ROW, Extras, Layer, conv_block
-from ivyolo.ops._hooks import can_bypass
+from ivyolo.ops._hooks import can_bypass, has_hooks
 from ivyolo.ops._tensors import cast, is_eager
 from ivyolo.ops.norm import can_fuse
+
+_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Identity: "none"}
 
 
 def try_conv_block(
@@ -22,7 +24,7 @@ def try_conv_block(
     coarse: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor | None:
-    """``activation(norm(conv(x))) + residual``, or None if the caller is to take those steps itself.
+    """``activation(norm(conv(x))) + residual``, or None if the caller must take those steps.
 
     The channels of ``x`` are those of ``coarse`` at twice its size, then those of each of ``maps``.
     ``activation`` is ``silu``, ``relu`` or ``none``. With a ``norm`` of None, ``conv`` has a bias
@@ -47,7 +49,9 @@ def try_conv_block(
     if norm is None:
         if bias is None:
             return None
-        return conv_block(Layer(sources, upsamples, weight, None, bias, stride, "none", 0), Extras())
+        return conv_block(
+            Layer(sources, upsamples, weight, None, bias, stride, "none", 0), Extras()
+        )
 
     batch, _, height, width = maps[0].shape
     shape = batch, conv.out_channels, (height - 1) // stride + 1, (width - 1) // stride + 1
@@ -65,6 +69,30 @@ def try_conv_block(
         running = norm.running_mean, norm.running_var, norm.num_batches_tracked
     layer = Layer(sources, upsamples, weight, scale, shift, stride, activation, norm.eps)
     return conv_block(layer, Extras(residual, *running, norm.momentum))
+
+
+class ConvSequence(nn.Sequential):
+    """A ``Sequential`` of a convolution, a batch norm and an activation, fused in training."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and len(self) == 3):
+            return super().forward(x)
+        conv, norm, activation = self
+        name = _ACTIVATIONS.get(type(activation))
+        if name and not has_hooks(activation):
+            fused = try_conv_block(conv, norm, name, [x])
+            if fused is not None:
+                return fused
+        if x.is_cpu and torch.is_autocast_enabled("cpu") and _has_slow_gradient(conv):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x.float()).to(x.dtype)
+        return super().forward(x)
+
+
+def _has_slow_gradient(conv: nn.Module) -> bool:
+    """oneDNN's bfloat16 gradients of these depthwise convolutions are far slower than float32's."""
+    is_depthwise = isinstance(conv, nn.Conv2d) and conv.groups > 1
+    return is_depthwise and (conv.stride != (1, 1) or conv.kernel_size != (3, 3))
 
 
 def _is_plain_map(x: Tensor) -> bool:

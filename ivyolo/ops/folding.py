@@ -12,6 +12,7 @@ from ivyolo.ops._hooks import has_hooks
 from ivyolo.ops._tensors import acc_dtype, widened
 from ivyolo.ops.bi_fusion import BiFusion
 from ivyolo.ops.conv import Conv
+from ivyolo.ops.conv_block import ConvSequence
 from ivyolo.ops.cross import cross_fusion
 from ivyolo.ops.folded_conv import FoldedConv
 from ivyolo.ops.fusion import weighted_fusion
@@ -54,7 +55,7 @@ def fold_in_place(network: nn.Module, dtype: torch.dtype | None, blends: bool = 
         if type(layer) is Conv:
             _fold_norm(layer, "conv", "norm")
             layer.to(dtype)
-        elif type(layer).forward is nn.Sequential.forward:
+        elif type(layer).forward in (nn.Sequential.forward, ConvSequence.forward):
             for conv_name, norm_name in itertools.pairwise(name for name, _ in children):
                 _fold_norm(layer, conv_name, norm_name)
         return layer

@@ -34,7 +34,9 @@ def _allocate(
         raise ValueError(f"atlas has shape {list(atlas.shape)}, but must have [1 to 4, B, h, w]")
     channels, count, *sides = atlas.shape
     if min(sides) < 2 or max(*sides, height, width) > _checks.LARGEST_SIDE:
-        raise ValueError(f"a sample's sides must be 2 or more, and none over {_checks.LARGEST_SIDE}")
+        raise ValueError(
+            f"a sample's sides must be 2 or more, and none over {_checks.LARGEST_SIDE}"
+        )
     _checks.tensor("colours", colours, atlas, (count, channels, channels + 1), _FLOAT32)
     _checks.tensor("warps", warps, atlas, (count, 2, 3), _FLOAT32)
     _checks.tensor("quadrants", quadrants, atlas, (count, 4, 3), _FLOAT32)

@@ -13,6 +13,7 @@ from ivyolo.training.box_loss import BOX_LOSSES
 from ivyolo.training.config import Recipe
 
 PARTS = ("box", "class", "dfl")
+_LINEAR_SOFTPLUS = 20.0  # above this, softplus(x) is x in float32
 
 
 def detection_loss(
@@ -46,7 +47,7 @@ def detection_loss(
 
     # Binary cross-entropy against a target score q is softplus(logit) - q * logit. As q is 0 except
     # in the slots, the second term is gathered and no dense target is built.
-    softplus_sum = (functional.softplus(logits).sum(-1) * ~assignment.ignored).sum()
+    softplus_sum = (_softplus(logits).sum(-1) * ~assignment.ignored).sum()
     logit_indices = anchor_indices * logits.shape[2] + labels.clamp(min=0)
     class_loss = softplus_sum - (target_scores * logits.flatten(1).gather(1, logit_indices)).sum()
 
@@ -61,6 +62,14 @@ def detection_loss(
 
     parts = box_loss * recipe.box_gain, class_loss * recipe.class_gain, dfl_loss * recipe.dfl_gain
     return torch.stack(parts) / target_scores.sum().clamp(min=1)
+
+
+def _softplus(logits: Tensor) -> Tensor:
+    if not logits.is_cpu:
+        return functional.softplus(logits)
+    # On a CPU torch's log1p is several times slower than log, and a loss does not need its digits.
+    excess = (logits - _LINEAR_SOFTPLUS).relu()
+    return ((logits - excess).exp() + 1).log() + excess
 
 
 def _at_anchors(logits: Tensor, indices: Tensor) -> Tensor:

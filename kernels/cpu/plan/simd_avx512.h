@@ -173,7 +173,7 @@ struct Simd {
   IVYOLO_INLINE static void dot(Vector& sum, const char* word, Vector weights) {
     if constexpr (kElement == Element::kUint8) return dot<kElement>(sum, broadcast(word), weights);
     Vector total = sum;
-    const auto& bytes = *reinterpret_cast<const char(*)[kWord]>(word);
+    const auto& bytes = *reinterpret_cast<const char (*)[kWord]>(word);
     if constexpr (kElement == Element::kBFloat16) {
       asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(total) : "v"(weights), "m"(bytes));
     } else {

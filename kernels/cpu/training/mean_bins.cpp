@@ -35,24 +35,25 @@ void mean_bins(int threads, Dtype dtype, const void* logits, float* out, int64_t
                int64_t row_length, int64_t bins) {
   with_stored_type(dtype, [&](auto stored) {
     using S = decltype(stored);
-    parallel_for(threads, ceil_div(rows, kRows), rows * row_length, [&](int64_t begin, int64_t end) {
-      const Scratch<float> scratch(bins * kSides);
-      vectorised([=, by_bin = &scratch[0]] {
-        for (int64_t first = begin * kRows; first < end * kRows; first += kRows) {
-          const int count = int(at_most<int64_t>(kRows, rows - first));
-          for (int row = 0; row < count; ++row) {
-            const S* from = static_cast<const S*>(logits) + (first + row) * row_length;
-            __builtin_prefetch(from + kRows * row_length);
-            for (int64_t bin = 0; bin < bins; ++bin) {
-              for (int side = 0; side < 4; ++side) {
-                by_bin[bin * kSides + 4 * row + side] = float(widen(from[side * bins + bin]));
+    parallel_for(
+        threads, ceil_div(rows, kRows), rows * row_length, [&](int64_t begin, int64_t end) {
+          const Scratch<float> scratch(bins * kSides);
+          vectorised([=, by_bin = &scratch[0]] {
+            for (int64_t first = begin * kRows; first < end * kRows; first += kRows) {
+              const int count = int(at_most<int64_t>(kRows, rows - first));
+              for (int row = 0; row < count; ++row) {
+                const S* from = static_cast<const S*>(logits) + (first + row) * row_length;
+                __builtin_prefetch(from + kRows * row_length);
+                for (int64_t bin = 0; bin < bins; ++bin) {
+                  for (int side = 0; side < 4; ++side) {
+                    by_bin[bin * kSides + 4 * row + side] = float(widen(from[side * bins + bin]));
+                  }
+                }
               }
+              average(by_bin, bins, out + 4 * first, 4 * count);
             }
-          }
-          average(by_bin, bins, out + 4 * first, 4 * count);
-        }
-      });
-    });
+          });
+        });
   });
 }
 

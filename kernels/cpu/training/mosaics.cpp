@@ -76,7 +76,8 @@ IVYOLO_INLINE void draw(const Mosaics& mosaics, const uint32_t* words, const flo
                 lower_shares[i]);
     }
   }
-  for (int c = 0; c < channels; ++c) IVYOLO_FOR_LANES(i, count) out[c * plane + i] = drawn[c][i];
+  for (int c = 0; c < channels; ++c)
+    IVYOLO_FOR_LANES(i, count) out[c * plane + i] = drawn[c][i];
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-// Newton-Schulz iteration: x becomes (a + b G + c G^2) x, where G is x times its transpose. A matrix
-// stays with one thread and in its cache, so the number of threads does not change the result.
+// Newton-Schulz iteration: x becomes (a + b G + c G^2) x, where G is x times its transpose. A
+// matrix stays with one thread and in its cache, so the number of threads does not change the
+// result.
 #include <algorithm>
 #include <numeric>
 
@@ -39,7 +40,7 @@ class WideMatrix {
         left_(paired ? words(rows * columns) : 0),
         right_(words(rows * columns)),
         gram_(rows * rows),
-        polynomial_(rows * rows) {}
+        scaled_gram_(rows * rows) {}
 
   void normalise() const {
     vectorised([size = rows * columns, x = &values[0]] {
@@ -56,16 +57,14 @@ class WideMatrix {
   void iterate(const NewtonSchulz& step) const {
     const float* x = as_left(values, columns);
     const int64_t depth = words(columns), size = rows;
-    float *transposed = right_, *gram = gram_, *polynomial = polynomial_;
-    by_strips(size, depth, [=](int64_t i, int64_t k) { transposed[k * size + i] = x[i * depth + k]; });
-    multiply({{x, depth, 1}, transposed, gram, rows, depth, rows, false, paired_});
+    float *transposed = right_, *gram = gram_, *scaled_gram = scaled_gram_;
+    by_strips(size, depth,
+              [=](int64_t i, int64_t k) { transposed[k * size + i] = x[i * depth + k]; });
+    multiply({{x, depth, 1}, transposed, gram, rows, depth, rows, /*accumulate=*/false, paired_});
 
-    times(as_left(gram, rows), gram, rows, polynomial);
-    vectorised([=] {
-      IVYOLO_FOR_LANES(i, size * size) polynomial[i] = step.b * gram[i] + step.c * polynomial[i];
-    });
-    for (int64_t i = 0; i < rows; ++i) polynomial[i * (rows + 1)] += step.a;
-    times(as_left(polynomial, rows), values, columns, values);
+    scaled(gram, step.c, rows, scaled_gram);
+    add_product(scaled_gram, gram, rows, step.b);  // it is now b G + c G^2
+    add_product(gram, values, columns, step.a);
   }
 
  private:
@@ -77,15 +76,23 @@ class WideMatrix {
     return left_;
   }
 
-  // out = square * matrix, for a `matrix` of `width` columns. `out` may be `matrix`.
-  void times(const float* square, const float* matrix, int64_t width, float* out) const {
+  void scaled(const float* matrix, float factor, int64_t width, float* out) const {
+    vectorised([=, size = rows * width] {
+      IVYOLO_FOR_LANES(i, size) out[i] = factor * matrix[i];
+    });
+  }
+
+  // matrix = kept * matrix + square * matrix. The first term is never rounded to bfloat16.
+  void add_product(const float* square, float* matrix, int64_t width, float kept) const {
     if (paired_) pair_down_columns(matrix, rows, width, right_);
     if (!paired_) std::copy_n(matrix, rows * width, &right_[0]);
-    multiply({{square, words(rows), 1}, right_, out, rows, words(rows), width, false, paired_});
+    scaled(matrix, kept, width, matrix);
+    const StridedMatrix left{as_left(square, rows), words(rows), 1};
+    multiply({left, right_, matrix, rows, words(rows), width, /*accumulate=*/true, paired_});
   }
 
   const bool paired_;
-  const Scratch<float> left_, right_, gram_, polynomial_;
+  const Scratch<float> left_, right_, gram_, scaled_gram_;
 };
 
 void orthogonalise_one(float* matrix, int64_t rows, int64_t columns, float scale,

@@ -7,10 +7,10 @@
 
 #include "cpu/layers/bi_fusion/bi_fusion.h"
 #include "cpu/layers/bi_fusion/pixel_tile.h"
-#include "cpu/layers/tile_product.h"
 #include "cpu/layers/blend.h"
 #include "cpu/layers/numbers.h"
 #include "cpu/layers/tile.h"
+#include "cpu/layers/tile_product.h"
 
 namespace ivyolo::cpu {
 

@@ -1,5 +1,5 @@
-// The backward pass. The first sweep takes the two sums that batch norm's gradient needs. The second
-// computes the gradient of y for a band, and both products read it while it is in the cache.
+// The backward pass. The first sweep takes the two sums that batch norm's gradient needs. The
+// second computes the gradient of y for a band, and both products read it while it is in the cache.
 
 constexpr int64_t kBackwardBandBytes = 768 << 10;
 
@@ -49,7 +49,8 @@ class Backward {
 
  private:
   static int64_t bytes_per_row(const ConvShape& shape) {
-    return 2 * kWord * (shape.stride * shape.width * shape.inputs + shape.out_width * shape.outputs);
+    return 2 * kWord *
+           (shape.stride * shape.width * shape.inputs + shape.out_width * shape.outputs);
   }
 
   void run_part(int64_t begin, int64_t end, const TransposedWeights<kElement>& weights,

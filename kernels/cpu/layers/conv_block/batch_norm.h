@@ -15,7 +15,8 @@ IVYOLO_INLINE void for_strips(int64_t pixels, int64_t channels, const Body& body
   }
 }
 
-#define IVYOLO_STRIP (int64_t first, int64_t end, int64_t c, int lanes) __attribute__((always_inline))
+#define IVYOLO_STRIP \
+  (int64_t first, int64_t end, int64_t c, int lanes) __attribute__((always_inline))
 
 // Evenly spaced pixels.
 template <Element kElement>
@@ -142,7 +143,8 @@ class BatchNorm {
       for (int64_t p = first; p < end; ++p) {
         y.prefetch(p, c), grad.prefetch(p, c);
         const Vector centred = y.load(p, c, lanes) - mean;
-        const Vector grad_z = through(activation(), silu_slope, centred * gain + bias, grad.load(p, c, lanes));
+        const Vector grad_z =
+            through(activation(), silu_slope, centred * gain + bias, grad.load(p, c, lanes));
         sum += grad_z, products += grad_z * centred;
       }
       sums.add(c, sum, products);
@@ -175,7 +177,8 @@ class BatchNorm {
       const Vector offset = offset_.vector(c) * gain, slope = slope_.vector(c) * gain;
       for (int64_t p = first; p < end; ++p) {
         const Vector centred = y.load(p, c, lanes) - mean;
-        const Vector grad_z = through(activation(), silu_slope, centred * gain + bias, grad.load(p, c, lanes));
+        const Vector grad_z =
+            through(activation(), silu_slope, centred * gain + bias, grad.load(p, c, lanes));
         grad_y.store(p, c, kWidth, gain * grad_z - (offset + slope * centred));
       }
     });
@@ -185,7 +188,8 @@ class BatchNorm {
   double variance(int64_t c) const { return shape_.statistics[shape_.outputs + c] + shape_.eps; }
 
   // The gradient of z, from that of activation(z).
-  IVYOLO_INLINE static Vector through(Activation activation, const SiluSlope<kElement>& silu_slope, Vector z, Vector grad) {
+  IVYOLO_INLINE static Vector through(Activation activation, const SiluSlope<kElement>& silu_slope,
+                                      Vector z, Vector grad) {
     if (activation == Activation::kNone) return grad;
     if (activation == Activation::kRelu) return z <= 0 ? Vector{} : grad;
     return grad * silu_slope(z);

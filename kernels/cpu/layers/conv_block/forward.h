@@ -9,11 +9,12 @@ class Forward {
   Forward(int threads, const ConvShape& shape)
       : shape_(shape),
         bands_(threads, shape, 1, kForwardBandBytes / bytes_per_row(shape)),
-        row_terms_(shape.depthwise ? shape.kernel_size
-                                   : ceil_div(shape.kernel_size * shape.inputs, kPerWord<kElement>)),
+        row_terms_(shape.depthwise
+                       ? shape.kernel_size
+                       : ceil_div(shape.kernel_size * shape.inputs, kPerWord<kElement>)),
         terms_(shape.kernel_size * row_terms_),
         weights_(shape.groups * terms_ * kGroup) {
-    parallel_for(threads, shape.groups, shape.groups * terms_ * kGroup,
+    parallel_for(threads, shape.groups, 4 * shape.groups * terms_ * kGroup,
                  [&](int64_t begin, int64_t end) {
                    for (int64_t group = begin; group < end; ++group) pack(group);
                  });

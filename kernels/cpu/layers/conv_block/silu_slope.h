@@ -8,7 +8,8 @@ struct ExactSiluSlope {
 };
 
 // The derivative as 31 parabolas in t = z * kStepsPerUnit, each for the t that round to its index.
-// The outer two are the constants 0 and 1. It is within 7e-4 of the true value.
+// The outer two are the constants 0 and 1. It is within 8e-4 of the true value: a piece's width
+// cubed, over 192, times the largest third derivative, which is 1/2.
 struct SiluParabolas {
   static constexpr float kStepsPerUnit = 1.5f;
   float coefficients[3][32] = {};  // of 1, t and t^2, by the index modulo 32

@@ -88,7 +88,7 @@ class TransposedWeights {
         phases.push_back(phase);
       }
     }
-    parallel_for(threads, groups_.size(), words, [&](int64_t begin, int64_t end) {
+    parallel_for(threads, groups_.size(), 4 * words, [&](int64_t begin, int64_t end) {
       for (int64_t group = begin; group < end; ++group) {
         for (const Phase& phase : phases) pack(phase, group);
       }

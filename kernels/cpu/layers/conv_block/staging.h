@@ -35,7 +35,8 @@ class StagedSources {
 
   StagedSources(const ConvShape& shape, int64_t band_rows)
       : pixel_bytes(shape.inputs * kSize),
-        // A window of an odd number of bfloat16 is read with one more, so a row ends in spare zeros.
+        // A window of an odd number of bfloat16 is read with one more, so a row ends in spare
+        // zeros.
         row_bytes(ceil_div((shape.width + 2 * shape.padding) * pixel_bytes + 2, 64) * 64),
         shape_(shape),
         data_(shape.rows_read(band_rows) * row_bytes) {}

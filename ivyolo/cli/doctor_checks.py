@@ -96,7 +96,7 @@ def layer_checks(
             with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
                 return block(x)
 
-        checks.append(Check("convolution for training", train, (a,)))
+        checks.append(Check("Conv in training", train, (a,)))
     if _native.on_gpu(a) and dtype != torch.float64:
         features = [random_map(32, size[0] * scale, size[1] * scale) for scale in (2, 1)]
         checks.append(_heads_check(features))

@@ -35,7 +35,8 @@ class C2f(nn.Module):
     def forward(self, *maps: Tensor, coarse: Tensor | None = None) -> Tensor:
         stages = list(self.split(*maps, coarse=coarse).chunk(2, dim=1))
         if self.training and not stages[1].is_cpu:
-            # Otherwise torch's convolution and its gradient would each make their own dense copy.
+            # Otherwise torch's convolution and its gradient would each make a dense copy.
+            # The CPU's kernel reads a slice where it lies.
             stages[1] = stages[1].clone()
         for bottleneck in self.chain:
             stages.append(bottleneck(stages[-1]))

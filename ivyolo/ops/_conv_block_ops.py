@@ -221,8 +221,10 @@ def _differentiable(run: Any, layer: Layer, extras: Extras) -> tuple[Tensor, Ten
 
 
 def conv_block(layer: Layer, extras: Extras) -> Tensor:
-    """The op's result, for tensors that have data. It spares a trip through the dispatcher."""
-    return _differentiable(_forward, layer, extras)[0]
+    """The op's result. A step has a hundred, so where it can it skips the dispatcher."""
+    if is_eager(layer.sources[0]):
+        return _differentiable(_forward, layer, extras)[0]
+    return _op(*layer, *extras)[0]
 
 
 def _grouped(arguments: Sequence[Any]) -> tuple[Layer, Extras]:

@@ -10,11 +10,14 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 _WIDE = frozenset({torch.float32, torch.float64})
 
 
+def has_data(x: Tensor) -> bool:
+    """Whether ``x`` is an ordinary tensor, and not a compiler's stand-in or a subclass."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor
+
+
 def is_eager(x: Tensor) -> bool:
     """Whether ``x`` has data, and no compiler or tracer needs to see the ops that it meets."""
-    return (
-        not torch.compiler.is_compiling() and type(x) is Tensor and not is_in_torch_dispatch_mode()
-    )
+    return has_data(x) and not is_in_torch_dispatch_mode()
 
 
 def is_channels_last(x: Tensor) -> bool:

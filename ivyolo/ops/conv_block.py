@@ -10,7 +10,7 @@ from ivyolo.ops import _cpu_conv, _native
 from ivyolo.ops._backend import use_kernel
 from ivyolo.ops._conv_block_ops import LARGEST_ROW, Extras, Layer, conv_block
 from ivyolo.ops._hooks import can_bypass, has_hooks
-from ivyolo.ops._tensors import cast, is_eager
+from ivyolo.ops._tensors import cast, has_data
 from ivyolo.ops.norm import can_fuse
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Identity: "none"}
@@ -29,7 +29,7 @@ def try_conv_block(
     The channels of ``x`` are those of ``coarse`` at twice its size, then those of each of ``maps``.
     ``activation`` is ``silu``, ``relu`` or ``none``. With a ``norm`` of None, ``conv`` has a bias
     and nothing follows it. The kernel takes plain modules in training mode, without hooks, and
-    channels-last maps of float32 or bfloat16 on the CPU. Compilers and tracers get the steps.
+    channels-last maps of float32 or bfloat16 on the CPU. A compiler gets the steps.
     """
     sources = list(maps) if coarse is None else [coarse, *maps]
     if not (conv.training and maps and all(map(_is_plain_map, sources))):
@@ -97,7 +97,7 @@ def _has_slow_gradient(conv: nn.Module) -> bool:
 
 def _is_plain_map(x: Tensor) -> bool:
     return (
-        is_eager(x)
+        has_data(x)
         and x.is_cpu
         and not _native.on_gpu(x)
         and x.dim() == 4

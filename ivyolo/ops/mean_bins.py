@@ -9,15 +9,15 @@ from torch import Tensor
 from ivyolo.ops import _checks, _native
 from ivyolo.ops._backend import use_cpu_kernel
 from ivyolo.ops._registry import register
-from ivyolo.ops._tensors import is_eager
+from ivyolo.ops._tensors import has_data
 
 _DTYPES = _checks.FLOATS - {torch.float64}
 
 
 def has_kernel(logits: Tensor) -> bool:
-    """Whether to use :func:`mean_bins`: not for a gradient, and not where a tracer is watching."""
+    """Whether to use :func:`mean_bins`: not for a gradient, and not for a compiler."""
     return (
-        is_eager(logits)
+        has_data(logits)
         and use_cpu_kernel(logits)
         and logits.dtype in _DTYPES
         and not (logits.requires_grad and torch.is_grad_enabled())

@@ -1,6 +1,7 @@
 """What rank 0 writes and logs in the course of a run."""
 
 import contextlib
+import copy
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -98,7 +99,8 @@ class Recorder:
         folder, ranges_by_epoch = self._folder, {}
         folder.write_curves(history)
         for path in (folder.last, folder.best):
-            checkpoint = Checkpoint.load(path, self._step.ema.network())
+            # A copy, since the last epoch's callback may have kept the EMA's own network.
+            checkpoint = Checkpoint.load(path, copy.deepcopy(self._step.ema.network()))
             if not checkpoint.activation_ranges:
                 epoch = epochs_done(checkpoint.progress["history"])
                 if epoch not in ranges_by_epoch:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -263,13 +264,15 @@ def test_a_changed_layer_does_what_its_modules_say(change):
     torch.testing.assert_close(list(block.buffers()), list(plain.buffers()))
 
 
-def test_compilers_and_transforms_get_the_steps():
+def test_it_can_be_compiled_transformed_traced_and_checkpointed():
     block, x = sequence(), channels_last(2, 4, 5, 5).requires_grad_()
     block[1] = nn.BatchNorm2d(4, track_running_stats=False)
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x), block(x))
     (expected,) = torch.autograd.grad(block(x).sum(), x)
     torch.testing.assert_close(torch.func.grad(lambda x: block(x).sum())(x), expected)
+    traced = make_fx(lambda x: torch.autograd.grad(block(x).sum(), x)[0])(x)
+    assert torch.equal(traced(x), expected)
     (recomputed,) = torch.autograd.grad(checkpoint(block, x, use_reentrant=False).sum(), x)
     assert torch.equal(recomputed, expected)
 

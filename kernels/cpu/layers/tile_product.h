@@ -1,4 +1,4 @@
-// Matrix products of pixel tiles, summed in float.
+// Products of matrices that fit the cache, summed in float.
 //
 // A factor's elements are 32-bit words. Each is one float or, for the bfloat16 dot product of
 // AVX-512, which does twice the work in the same time, two bfloat16 that are neighbours in depth.

@@ -67,12 +67,7 @@ struct Simd {
       store<kElement>(const_cast<char*>(pixels[p]) + at, ys[p]);
   }
 
-  // Its registers are too few and too short for tables.
-  struct Lookup {
-    explicit Lookup(Vector);
-    Vector operator()(const Vector (&)[2]) const;
-    static Vector limit(Vector);
-  };
+  // Its registers are too few and too short for one.
   struct SiluTable {
     static constexpr float kStepsPerUnit = 1;
     SiluTable(float, float) {}

@@ -1,6 +1,5 @@
 // The plan's inner loops, written once and compiled for each instruction set. The including file
-// first defines `Simd`, its registers and instructions, and includes this inside a namespace of
-// its own.
+// first gets `Simd` from simd_avx2.h or simd_avx512.h, and includes this inside their namespace.
 //
 //   sum[pixel][channel] = the sum over sources, taps and words of input * weight
 //   out = activation(sum * scale + bias) + residual

@@ -67,7 +67,7 @@ IVYOLO_INLINE void draw(const Mosaics& mosaics, const uint32_t* words, const flo
         for (int from = 0; from < kChannels; ++from) {
           level += gains[c][from] * float(int32_t(word >> 8 * from & 255));
         }
-        return clamp(level, 0.f, 1.f);
+        return at_most(1.f, at_least(0.f, level));  // NaN passes through
       };
       const auto blend = [](float a, float b, float share) { return a + (b - a) * share; };
       drawn[c][i] =

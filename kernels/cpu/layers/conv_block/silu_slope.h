@@ -34,6 +34,7 @@ struct SiluParabolas {
 };
 
 // The table takes two thirds of the formula's time.
+template <class Simd>  // only some have a Lookup
 class TabledSiluSlope {
  public:
   IVYOLO_INLINE TabledSiluSlope() {
@@ -43,7 +44,7 @@ class TabledSiluSlope {
 
   IVYOLO_INLINE Vector operator()(Vector z) const {
     const Vector t = Simd::Lookup::limit(z * SiluParabolas::kStepsPerUnit);
-    const Simd::Lookup piece(t);
+    const typename Simd::Lookup piece(t);
     return (piece(coefficients_[2]) * t + piece(coefficients_[1])) * t + piece(coefficients_[0]);
   }
 
@@ -52,4 +53,4 @@ class TabledSiluSlope {
 };
 
 template <Element kElement>
-using SiluSlope = std::conditional_t<kElement == kFloat, ExactSiluSlope, TabledSiluSlope>;
+using SiluSlope = std::conditional_t<kElement == kFloat, ExactSiluSlope, TabledSiluSlope<Simd>>;

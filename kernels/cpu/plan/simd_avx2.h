@@ -56,6 +56,11 @@ struct Simd {
     return load<kElement>(low, lanes);
   }
 
+  template <Element kElement>
+  IVYOLO_INLINE static Vector to_words(Vector low, Vector) {
+    return low;
+  }
+
   IVYOLO_INLINE static __m256i first(int lanes) {
     return __m256i(Integers{0, 1, 2, 3, 4, 5, 6, 7} < lanes);
   }

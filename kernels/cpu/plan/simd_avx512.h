@@ -76,6 +76,16 @@ struct Simd {
     return Vector(Integers(upper) | Integers(load_halves(low, lanes)));
   }
 
+  // The same from vectors, which are rounded.
+  template <Element kElement>
+  IVYOLO_INLINE static Vector to_words(Vector low, Vector high) {
+    if constexpr (kElement != Element::kBFloat16) return low;
+    const Integers lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    __m512i halves;
+    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
+    return Vector(_mm512_permutexvar_epi16(__m512i(lanes | (lanes + 16) << 16), halves));
+  }
+
   IVYOLO_INLINE static __mmask16 first(int lanes) { return __mmask16((1u << lanes) - 1); }
   IVYOLO_INLINE static __m512i load_halves(const void* at, int lanes) {
     return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(first(lanes), at));

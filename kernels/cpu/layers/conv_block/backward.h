@@ -12,7 +12,8 @@ class Backward {
         shape_(shape),
         grad_(grad),
         gradients_(gradients),
-        bands_(threads, shape, kPerWord<kElement>, kBackwardBandBytes / bytes_per_row(shape)),
+        bands_(threads, shape, kPerWord<kElement>,
+               kBackwardBandBytes / (2 * kWord * shape.elements_per_row())),
         norm_(shape) {}
 
   void through_norm() {
@@ -48,11 +49,6 @@ class Backward {
   }
 
  private:
-  static int64_t bytes_per_row(const ConvShape& shape) {
-    return 2 * kWord *
-           (shape.stride * shape.width * shape.inputs + shape.out_width * shape.outputs);
-  }
-
   void run_part(int64_t begin, int64_t end, const TransposedWeights<kElement>& weights,
                 float* sums) const {
     StagedGradient<kElement> grad_y(shape_, bands_.rows, !weights.empty());
@@ -61,7 +57,7 @@ class Backward {
     int64_t work = 0;  // multiply-add instructions for a pixel of a band
     if (!weights.empty()) {
       of_sources.emplace(shape_, gradients_.sources, weights, grad_y, bands_.rows);
-      const int taps = shape_.kernel_size * shape_.kernel_size;
+      const int taps = weight_rows(shape_) * shape_.kernel_size;
       work += kPerWord<kElement> * taps * weights.words_per_tap() / kWidth;
     }
     if (gradients_.weights) {
@@ -73,8 +69,8 @@ class Backward {
     for (int64_t index = begin; index < end; ++index) {
       const Band band = bands_[index];
       grad_y.compute(band, norm_, grad_);
-      if (of_weights) of_weights->staged.read(band);
-      prefetcher.restart(band.rows * shape_.out_width * work);
+      if (of_weights) of_weights->read(band);
+      prefetcher.restart(band.rows * shape_.out_width * work / shape_.rows_at_once());
       if (index + 1 < end) {
         if (of_weights) of_weights->staged.announce(bands_[index + 1], prefetcher);
         grad_y.announce(bands_[index + 1], grad_, prefetcher);

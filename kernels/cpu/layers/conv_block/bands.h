@@ -30,6 +30,7 @@ class Buffer {
 struct ConvShape : ConvBlock {
   int64_t inputs = 0, outputs, groups, out_height, out_width, count;
   int padding;
+  bool by_row_pairs;  // see row_pairs.h
 
   explicit ConvShape(const ConvBlock& block)
       : ConvBlock(block),
@@ -40,11 +41,18 @@ struct ConvShape : ConvBlock {
         count(batch * out_height * out_width),
         padding(kernel_size / 2) {
     for (const Maps& source : sources) inputs += source.channels;
+    const bool is_wide = at_most(inputs, outputs) >= plan::kGroup;  // or its sums cost too much
+    by_row_pairs = kernel_size == 3 && stride == 1 && !depthwise && is_wide;
   }
 
   int64_t weights_per_output() const {
     return kernel_size * kernel_size * (depthwise ? 1 : inputs);
   }
+  // What a band keeps in the cache for each of its rows.
+  int64_t elements_per_row() const {
+    return rows_at_once() * (stride * width * inputs + out_width * outputs);
+  }
+  int rows_at_once() const { return by_row_pairs ? 2 : 1; }
   // The padded rows of the sources that `rows` rows of the output read.
   int64_t rows_read(int64_t rows) const { return (rows - 1) * stride + kernel_size; }
 };
@@ -52,6 +60,8 @@ struct ConvShape : ConvBlock {
 // Rows [top, top + rows) of the output, in `images` images from `image` on.
 struct Band {
   int64_t image, images, top, rows;
+
+  int64_t even_rows() const { return rows + rows % 2; }  // only an image's last band can be odd
 };
 
 class Bands {

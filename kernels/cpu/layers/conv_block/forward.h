@@ -8,11 +8,12 @@ class Forward {
  public:
   Forward(int threads, const ConvShape& shape)
       : shape_(shape),
-        bands_(threads, shape, 1, kForwardBandBytes / bytes_per_row(shape)),
+        bands_(threads, shape, 1,
+               kForwardBandBytes / (kBytes<kElement> * shape.elements_per_row())),
         row_terms_(shape.depthwise
                        ? shape.kernel_size
                        : ceil_div(shape.kernel_size * shape.inputs, kPerWord<kElement>)),
-        terms_(shape.kernel_size * row_terms_),
+        terms_(weight_rows(shape) * row_terms_),
         weights_(shape.groups * terms_ * kGroup) {
     parallel_for(threads, shape.groups, 4 * shape.groups * terms_ * kGroup,
                  [&](int64_t begin, int64_t end) {
@@ -47,11 +48,6 @@ class Forward {
   }
 
  private:
-  static int64_t bytes_per_row(const ConvShape& shape) {
-    return (shape.stride * shape.width * shape.inputs + shape.out_width * shape.outputs) *
-           kBytes<kElement>;
-  }
-
   // Each row of a window is one run of elements, whose last word is padded with a zero weight.
   void pack(int64_t group) const {
     float* packed = weights_ + group * terms_ * kGroup;
@@ -64,13 +60,13 @@ class Forward {
     const int64_t row_bytes = ceil_div(run, 2 * kGroup) * 2 * kGroup * kBytes<kElement> + 64;
     const Buffer<char> buffer(kGroup * row_bytes);
     char* rows = buffer;
-    for (int ky = 0; ky < shape_.kernel_size; ++ky) {
+    for (int ky = 0; ky < weight_rows(shape_); ++ky) {
       for (int lane = 0; lane < kGroup; ++lane) {
         const int64_t output = group * kGroup + lane, count = output < shape_.outputs ? run : 0;
-        const float* from = shape_.weights + (output * shape_.kernel_size + ky) * run;
+
         for (int64_t i = 0; i < run; i += kWidth) {
           Simd::store<kElement>(rows + lane * row_bytes + i * kBytes<kElement>,
-                                Simd::load<kFloat>(from + i, lanes_from(i, count)));
+                                load_weights(shape_, output, ky, i, lanes_from(i, count)));
         }
       }
       for (int64_t word = 0; word < words; ++word, packed += kGroup) {
@@ -83,17 +79,19 @@ class Forward {
 
   void convolve(int64_t begin, int64_t end, ChannelSums& moments) const {
     StagedSources<kElement, false> staged(shape_, bands_.rows);
-    Product<kElement> product{shape_.depthwise, reinterpret_cast<const char*>(&weights_[0])};
+    const PairedRows<kElement> pairs(shape_, bands_.rows, staged.row_bytes);
+    Product<kElement> product(shape_, weights_);
     const int64_t term_step = shape_.depthwise ? staged.pixel_bytes : kWord;
-    for (int ky = 0; ky < shape_.kernel_size; ++ky) {
+    for (int ky = 0; ky < weight_rows(shape_); ++ky) {
       for (int64_t i = 0; i < row_terms_; ++i) {
-        product.terms.push_back(int32_t(ky * staged.row_bytes + i * term_step));
+        product.add_term(ky * staged.row_bytes + i * term_step);
       }
     }
     const int64_t width = shape_.out_width;
-    for (int64_t row = 0; row < bands_.rows; ++row) {
+    const char* origin = shape_.by_row_pairs ? pairs.data() : staged.data();
+    for (int64_t row = 0; row < bands_.rows; row += shape_.rows_at_once()) {
       for (int64_t x = 0; x < width; ++x) {
-        product.add_pixel(staged.data() + staged.window(row, x), row * width + x);
+        product.add_pixel(origin + staged.window(row, x), row * width + x);
       }
     }
 
@@ -103,12 +101,13 @@ class Forward {
       const Band band = bands_[index];
       const int64_t pixels = band.rows * width;
       staged.read(band);
-      prefetcher.restart(pixels * terms_ * shape_.groups * kPerGroup);
+      if (shape_.by_row_pairs) pairs.compute(staged.data(), band);
+      prefetcher.restart(pixels * terms_ * shape_.groups * kPerGroup / shape_.rows_at_once());
       if (index + 1 < end) staged.announce(bands_[index + 1], prefetcher);
       const Run<kElement> y(shape_.convolved, band.image, band.top * width);
       targets.clear();
       add_targets<kElement>(targets, y.data, y.stride, shape_.outputs);
-      product.run(pixels, targets, shape_.scale ? nullptr : shape_.bias, prefetcher);
+      product.run(band.rows, width, targets, shape_.scale ? nullptr : shape_.bias, prefetcher);
       if (shape_.scale) add_moments(shape_, y, pixels, moments);
     }
   }

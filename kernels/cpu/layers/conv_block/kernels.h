@@ -8,6 +8,7 @@ namespace {
 // clang-format off: the order matters
 #include "cpu/plan/tiles.h"
 #include "cpu/layers/conv_block/staging.h"
+#include "cpu/layers/conv_block/row_pairs.h"
 #include "cpu/layers/conv_block/products.h"
 #include "cpu/layers/conv_block/silu_slope.h"
 #include "cpu/layers/conv_block/batch_norm.h"

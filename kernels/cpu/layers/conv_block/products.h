@@ -38,50 +38,76 @@ IVYOLO_INLINE Block block_of(const Operand& operand, const char* weights, int gr
 }
 
 template <Element kElement>
-struct Product {
-  bool depthwise;
-  const char* weights;
-  std::vector<int32_t> terms;        // where each lies in a window
-  std::vector<const char*> windows;  // of each pixel
-  std::vector<int32_t> places;       // of each pixel, among those of the targets
+class Product {
+ public:
+  // `weights` is [groups, terms, 16] words. By row pairs, a quarter of the terms is for each row.
+  Product(const ConvShape& shape, const float* weights)
+      : shape_(shape), weights_(reinterpret_cast<const char*>(weights)) {}
 
+  // `offset` is where the term lies in a window.
+  void add_term(int64_t offset) { terms_.push_back(int32_t(offset)); }
+
+  // `place` counts the targets' pixels. By row pairs only the upper rows' pixels are added.
   void add_pixel(const char* window, int64_t place) {
-    windows.push_back(window);
-    places.push_back(int32_t(place));
+    windows_.push_back(window);
+    places_.push_back(int32_t(place));
   }
 
-  // Computes the first `count` pixels. `biases` may be null.
-  void run(int64_t count, const std::vector<Target>& targets, const float* biases,
+  // Computes the first `rows` of `columns` pixels each. `biases` may be null.
+  void run(int64_t rows, int64_t columns, const std::vector<Target>& targets, const float* biases,
            Prefetcher& prefetcher) {
-    if (count == 0) return;
-    windows.resize(places.size() + kPixels, windows[0]);  // the last tile may overhang
+    windows_.resize(places_.size() + kPixels, windows_[0]);  // the last tile may overhang
     for_blocks(targets.size() / kPerGroup, [&](int64_t first_group, int groups) {
-      Operand operand{windows.data(), terms.data(), int(terms.size())};
-      const char* own_weights = weights + first_group * terms.size() * kGroup * kWord;
-      const Block block = block_of(operand, own_weights, groups);
-      const Target* own_targets = &targets[first_group * kPerGroup];
-      const float* own_biases = biases ? biases + first_group * kGroup : nullptr;
-      if (depthwise) {
-        shifted_terms = terms;
-        for (int32_t& term : shifted_terms) term += first_group * kGroup * kBytes<kElement>;
-        operand.terms = shifted_terms.data();
+      Operand operand{windows_.data(), terms_.data(), int(terms_.size())};
+      const char* weights = weights_ + first_group * terms_.size() * kGroup * kWord;
+      const Block block = block_of(operand, weights, groups);
+      const Results results{&targets[first_group * kPerGroup],
+                            biases ? biases + first_group * kGroup : nullptr, places_.data()};
+      if (shape_.depthwise) {  // each block reads its own channels
+        shifted_terms_ = terms_;
+        for (int32_t& term : shifted_terms_) term += first_group * kGroup * kBytes<kElement>;
+        operand.terms = shifted_terms_.data();
       }
       with_vectors(groups, [&](auto n) {
-        depthwise ? run_block<n(), true>(block, count, own_targets, own_biases, prefetcher)
-                  : run_block<n(), false>(block, count, own_targets, own_biases, prefetcher);
+        if (shape_.by_row_pairs) return run_pairs<n()>(block, rows, columns, results, prefetcher);
+        shape_.depthwise ? run_block<n(), true>(block, rows * columns, results, prefetcher)
+                         : run_block<n(), false>(block, rows * columns, results, prefetcher);
       });
     });
   }
 
-  std::vector<int32_t> shifted_terms = {};  // a depthwise block reads its own channels
+ private:
+  struct Results {
+    const Target* targets;
+    const float* biases;
+    const int32_t* places;
+
+    // Stores sum(v, p) `shift` places beyond each of the tile's pixels that is below `count`.
+    template <int kVectors, class Sum>
+    IVYOLO_INLINE void store(int first, int64_t count, int64_t shift, const Sum& sum) const {
+      IVYOLO_UNROLLED(v, kVectors) {
+        const Target target = targets[v];
+        char* data = target.data + shift * target.pixel_stride;
+        const auto at = [&](int p) { return data + places[first + p] * target.pixel_stride; };
+        if (!biases && target.lanes == kWidth && first + kPixels <= count) {
+          IVYOLO_UNROLLED(p, kPixels) Simd::store<kElement>(at(p), sum(v, p));
+          continue;
+        }
+        Vector bias{};
+        if (biases) bias = Simd::load<kFloat>(biases + v * kWidth, target.lanes);
+        IVYOLO_UNROLLED(p, kPixels) {
+          if (first + p < count) Simd::store<kElement>(at(p), sum(v, p) + bias, target.lanes);
+        }
+      }
+    }
+  };
 
   template <int kVectors, bool kDepthwise>
-  __attribute__((noinline)) void run_block(const Block& shared, int64_t count,
-                                           const Target* targets, const float* biases,
-                                           Prefetcher& prefetcher) const {
+  __attribute__((noinline)) static void run_block(const Block& shared, int64_t count,
+                                                  Results results, Prefetcher& prefetcher) {
     Block block = shared;  // a copy, which the stores cannot alias
     block.operand_count = 1;
-    const int64_t lines = prefetcher.lines_for(terms.size() * kVectors * kPixels);
+    const int64_t lines = prefetcher.lines_for(block.operands->term_count * kVectors * kPixels);
     for (int first = 0; first < count; first += kPixels) {
       prefetcher.fetch(lines);
       Sums sums;
@@ -90,22 +116,42 @@ struct Product {
       } else {
         convolve<kElement, kVectors>(block, first, sums, 0, [](int) {});
       }
-      const int32_t* place = places.data() + first;
-      const int64_t pixels = count - first;
-      IVYOLO_UNROLLED(v, kVectors) {
-        const Target target = targets[v];
-        if (biases) {
-          const Vector bias = Simd::load<kFloat>(biases + v * kWidth, target.lanes);
-          IVYOLO_UNROLLED(p, kPixels) sums[v][p] += bias;
-        }
-        IVYOLO_UNROLLED(p, kPixels) {
-          if (p >= pixels) break;
-          Simd::store<kElement>(target.data + place[p] * target.pixel_stride, sums[v][p],
-                                target.lanes);
-        }
-      }
+      results.template store<kVectors>(first, count, 0, [&](int v, int p) { return sums[v][p]; });
     }
   }
+
+  template <int kVectors>
+  __attribute__((noinline)) static void run_pairs(const Block& shared, int64_t rows,
+                                                  int64_t columns, Results results,
+                                                  Prefetcher& prefetcher) {
+    const Operand whole = *shared.operands;
+    const int terms = whole.term_count / kPairRows;
+    const int64_t upper_count = ceil_div(rows, 2) * columns, lower_count = rows / 2 * columns;
+    const int64_t lines = prefetcher.lines_for(terms * kVectors * kPixels);
+    Block block = shared;
+    block.operand_count = 1;
+    for (int first = 0; first < upper_count; first += kPixels) {
+      Sums m[kPairRows];
+      _Pragma("GCC unroll 1") for (int i = 0; i < kPairRows; ++i) {
+        prefetcher.fetch(lines);
+        const Operand operand{whole.windows, whole.terms + i * terms, terms};
+        block.operands = &operand;
+        block.weights = shared.weights + int64_t{i} * terms * kGroup * kWord;
+        convolve<kElement, kVectors>(block, first, m[i], 0, [](int) {});
+      }
+      results.template store<kVectors>(first, upper_count, 0, [&](int v, int p) {
+        return m[0][v][p] + m[1][v][p] + m[2][v][p];
+      });
+      results.template store<kVectors>(first, lower_count, columns, [&](int v, int p) {
+        return m[1][v][p] - m[2][v][p] - m[3][v][p];
+      });
+    }
+  }
+
+  const ConvShape& shape_;
+  const char* weights_;
+  std::vector<int32_t> terms_, shifted_terms_, places_;
+  std::vector<const char*> windows_;
 };
 
 // Writes one group of a depthwise filter's weights for `taps`, as [taps, 16] floats.

@@ -30,7 +30,7 @@ class StagedGradient {
       if (continues) {
         memmove(at(i, -halo, -halo), at(i, last_.rows - halo, -halo), 2 * halo * row_bytes);
       }
-      for (int64_t row = continues ? halo : -halo; row < band.rows + halo; ++row) {
+      for (int64_t row = continues ? halo : -halo; row < band.even_rows() + halo; ++row) {
         const int64_t y = band.top + row, image = band.image + i, pixel = y * shape_.out_width;
         if (i < band.images && 0 <= y && y < shape_.out_height) {
           norm.write_gradient({shape_.convolved, image, pixel}, {grad, image, pixel},
@@ -74,13 +74,13 @@ class TransposedWeights {
       : tap_terms(shape.depthwise ? 1 : ceil_div(shape.outputs, kPerWord<kElement>)),
         shape_(shape),
         groups_(groups_of(gradients)),
-        data_(words_per_tap() * shape.kernel_size * shape.kernel_size) {
+        data_(words_per_tap() * weight_rows(shape) * shape.kernel_size) {
     const int size = shape.kernel_size, stride = shape.stride;
     int64_t words = 0;
     for (int row = 0; row < at_most<int64_t>(stride, shape.height); ++row) {
       for (int column = 0; column < at_most<int64_t>(stride, shape.width); ++column) {
         Phase phase{row, column, {}, words};
-        for (int tap = 0; tap < size * size; ++tap) {
+        for (int tap = 0; tap < weight_rows(shape) * size; ++tap) {
           const int dy = row + shape.padding - tap / size, dx = column + shape.padding - tap % size;
           if (dy % stride == 0 && dx % stride == 0) phase.taps.push_back(tap);
         }
@@ -97,9 +97,7 @@ class TransposedWeights {
 
   bool empty() const { return groups_.empty(); }
   int64_t words_per_tap() const { return groups_.size() * tap_terms * kGroup; }
-  const char* of(const Phase& phase) const {
-    return reinterpret_cast<const char*>(data_ + phase.offset);
-  }
+  const float* of(const Phase& phase) const { return data_ + phase.offset; }
 
  private:
   // Some of the joined channels. A group holds those of one source only.
@@ -123,18 +121,19 @@ class TransposedWeights {
     float* packed = data_ + phase.offset + index * phase.taps.size() * tap_terms * kGroup;
     if (shape_.depthwise) return pack_depthwise(shape_, index, phase.taps, packed);
     const Group group = groups_[index];
-    const int64_t outputs = shape_.outputs, output_step = shape_.weights_per_output();
     for (const int tap : phase.taps) {
-      const float* weights = shape_.weights + tap * shape_.inputs + group.first;
-      for (int64_t output = 0; output < outputs; output += kPerWord<kElement>) {
+      int row = tap / shape_.kernel_size;
+      // The weights are used upside down, which exchanges the outer two rows of a pair's four.
+      if (shape_.by_row_pairs && row % 3 == 0) row = 3 - row;
+      const int64_t first = tap % shape_.kernel_size * shape_.inputs + group.first;
+      for (int64_t output = 0; output < shape_.outputs; output += kPerWord<kElement>) {
         for (int c = 0; c < kGroup; c += kWidth, packed += kWidth) {
-          Vector rounded[2];
+          Vector weights[2] = {};
           IVYOLO_UNROLLED(i, kPerWord<kElement>) {
-            const int lanes = output + i < outputs ? lanes_from(c, group.channels) : 0;
-            const float* from = weights + (output + i) * output_step + c;
-            Simd::store<kElement>(&rounded[i], Simd::load<kFloat>(from, lanes));
+            const int lanes = output + i < shape_.outputs ? lanes_from(c, group.channels) : 0;
+            weights[i] = load_weights(shape_, output + i, row, first + c, lanes);
           }
-          Simd::store<kFloat>(packed, Simd::load_words<kElement>(rounded, rounded + 1, kWidth));
+          Simd::store<kFloat>(packed, Simd::to_words<kElement>(weights[0], weights[1]));
         }
       }
     }
@@ -152,22 +151,30 @@ class SourceGradient {
   SourceGradient(const ConvShape& shape, const std::vector<Maps>& gradients,
                  const TransposedWeights<kElement>& weights, const StagedGradient<kElement>& grad_y,
                  int64_t band_rows)
-      : shape_(shape), gradients_(gradients), weights_(weights) {
+      : shape_(shape),
+        gradients_(gradients),
+        weights_(weights),
+        grad_y_(grad_y),
+        pairs_(shape, band_rows, grad_y.row_bytes) {
     const int size = shape.kernel_size, stride = shape.stride;
     for (int64_t image = 0; image < kPerWord<kElement>; ++image) {
       for (const auto& phase : weights.phases) {
-        Product<kElement> product{shape.depthwise, weights.of(phase)};
+        Product<kElement> product(shape, weights.of(phase));
         for (const int tap : phase.taps) {
-          const int dy = (phase.row + shape.padding - tap / size) / stride;
+          const int dy =
+              shape.by_row_pairs ? tap / size : (phase.row + shape.padding - tap / size) / stride;
           const int dx = (phase.column + shape.padding - tap % size) / stride;
           const int64_t start = dy * grad_y.row_bytes + dx * grad_y.pixel_bytes;
           for (int64_t i = 0; i < weights.tap_terms; ++i) {
-            product.terms.push_back(int32_t(start + i * kWord));
+            product.add_term(start + i * kWord);
           }
         }
-        for (int64_t row = 0; row < band_rows; ++row) {
+        for (int64_t row = 0; row < band_rows; row += shape.rows_at_once()) {
+          const char* start = shape.by_row_pairs ? pairs_.data() + row / 2 * pairs_.pair_bytes() +
+                                                       grad_y.pixel_bytes
+                                                 : grad_y.at(image, row, 0);
           for (int64_t column = 0, x = phase.column; x < shape.width; ++column, x += stride) {
-            product.add_pixel(grad_y.at(image, row, column),
+            product.add_pixel(start + column * grad_y.pixel_bytes,
                               (row * stride + phase.row) * shape.width + x);
           }
         }
@@ -192,10 +199,11 @@ class SourceGradient {
         char* data = maps.upsampled ? upsampled_[i] : maps.at(image, top * shape_.width);
         add_targets<kElement>(targets_, data, maps.pixel_stride, maps.channels);
       }
+      if (shape_.by_row_pairs) pairs_.compute(grad_y_.at(image - band.image, -1, -1), band);
       for (const auto& phase : weights_.phases) {
-        const int64_t pixels =
-            ceil_div(rows - phase.row, stride) * ceil_div(shape_.width - phase.column, stride);
-        product++->run(pixels, targets_, nullptr, prefetcher);
+        product++->run(ceil_div(rows - phase.row, stride),
+                       ceil_div(shape_.width - phase.column, stride), targets_, nullptr,
+                       prefetcher);
       }
       for (size_t i = 0; i < gradients_.size(); ++i) {
         const Maps& maps = gradients_[i];
@@ -224,6 +232,8 @@ class SourceGradient {
   const ConvShape& shape_;
   const std::vector<Maps>& gradients_;
   const TransposedWeights<kElement>& weights_;
+  const StagedGradient<kElement>& grad_y_;
+  const PairedRows<kElement> pairs_;
   std::vector<Product<kElement>> products_;  // for each image of a band, for each phase
   std::vector<Buffer<char>> upsampled_;      // a band's gradient before add_squares
   std::vector<Target> targets_;

@@ -43,14 +43,15 @@ class StagedSources {
 
   const char* data() const { return data_; }
 
-  // Where the window of a pixel of the band's output starts, in bytes.
+  // Where the window of a pixel of the band's output starts, in bytes. By row pairs it is in the
+  // PairedRows, which has twice the rows.
   int64_t window(int64_t row, int64_t column) const {
-    return (row * row_bytes + column * pixel_bytes) * shape_.stride;
+    return (row * shape_.rows_at_once() * row_bytes + column * pixel_bytes) * shape_.stride;
   }
 
   void read(const Band& band) {
     const int64_t left = shape_.padding * pixel_bytes, right = left + shape_.width * pixel_bytes;
-    for (int64_t i = 0; i < shape_.rows_read(band.rows); ++i) {
+    for (int64_t i = 0; i < shape_.rows_read(band.even_rows()); ++i) {
       char* row = data_ + i * row_bytes;
       const int64_t y = first_row(band) + i;
       if (y < 0 || y >= shape_.height) {

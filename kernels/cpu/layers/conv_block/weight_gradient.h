@@ -4,8 +4,12 @@
 //
 // This is the plan's tile with the roles exchanged. Its "pixels" are the weights of one output, its
 // "terms" are pixels, and its "weights" are the gradient of y.
+//
+// By row pairs the sums are those of the four rows w, each a section of its own. Their "weights"
+// are the gradients of m: those of the upper row, of both rows' sum, of their difference, and (but
+// for its sign) of the lower row.
 
-// One thread's sums, as [groups, weights of an output, 16] floats.
+// One thread's sums, as [groups, sections, weights of a section, 16] floats.
 template <Element kElement>
 class WeightGradient {
  public:
@@ -15,20 +19,22 @@ class WeightGradient {
                  float* sums)
       : staged(shape, band_rows),
         shape_(shape),
+        pairs_(shape, band_rows, staged.row_bytes),
         partner_(grad_y.image_bytes),
+        below_(grad_y.row_bytes),
         rows_(padded_rows(shape)),
         sums_(sums),
         words_(Simd::kTileGroups * kMostPixels * kGroup) {
     std::fill_n(sums, size(shape), 0.f);
     const int64_t run = shape.weights_per_output() / shape.kernel_size;
     const int64_t step = shape.depthwise ? staged.pixel_bytes : kWord;
-    for (int ky = 0; ky < shape.kernel_size; ++ky) {
-      for (int64_t i = 0; i < run; ++i) {
-        taps_.push_back(staged.data() + ky * staged.row_bytes + i * step);
-      }
+    const char* origin = shape.by_row_pairs ? pairs_.data() : staged.data();
+    for (int ky = 0; ky < weight_rows(shape); ++ky) {
+      for (int64_t i = 0; i < run; ++i) taps_.push_back(origin + ky * staged.row_bytes + i * step);
+      if (shape.by_row_pairs) taps_.resize((ky + 1) * rows_, origin);
     }
-    taps_.resize(rows_, taps_[0]);
-    for (int64_t row = 0; row < band_rows; ++row) {
+    taps_.resize(sections(shape) * rows_, origin);
+    for (int64_t row = 0; row < band_rows; row += shape.rows_at_once()) {
       for (int64_t x = 0; x < shape.out_width; ++x) {
         windows_.push_back(int32_t(staged.window(row, x)));
         gradients_.push_back(grad_y.at(0, row, x));
@@ -36,22 +42,31 @@ class WeightGradient {
     }
   }
 
-  static int64_t padded_rows(const ConvShape& shape) {
-    return ceil_div(shape.weights_per_output(), kPixels) * kPixels;
+  static int64_t size(const ConvShape& shape) {
+    return shape.groups * sections(shape) * padded_rows(shape) * kGroup;
   }
-  static int64_t size(const ConvShape& shape) { return shape.groups * padded_rows(shape) * kGroup; }
 
-  // Adds the band that is staged.
+  void read(const Band& band) {
+    staged.read(band);
+    if (shape_.by_row_pairs) pairs_.compute(staged.data(), band);
+  }
+
+  // Adds the band that has been read.
   void add(const Band& band, Prefetcher& prefetcher) const {
-    const int64_t pixels = band.rows * shape_.out_width, chunks = ceil_div(pixels, kMostPixels);
+    const int64_t pixels = ceil_div(band.rows, shape_.rows_at_once()) * shape_.out_width;
+    const int64_t chunks = ceil_div(pixels, kMostPixels);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const int64_t first = pixels * chunk / chunks, count = pixels * (chunk + 1) / chunks - first;
-      const Operand operand{const_cast<const char**>(taps_.data()), &windows_[first], int(count)};
       for_blocks(shape_.groups, [&](int64_t first_group, int groups) {
-        gather_words(first, count, first_group, groups);
-        const Block block = block_of(operand, reinterpret_cast<const char*>(&words_[0]), groups);
-        if (shape_.depthwise) return add_depthwise(block, first_group, prefetcher);
-        with_vectors(groups, [&](auto n) { add_block<n()>(block, first_group, prefetcher); });
+        for (int section = 0; section < sections(shape_); ++section) {
+          gather_words(first, count, first_group, groups, section);
+          const char** taps = const_cast<const char**>(&taps_[section * rows_]);
+          const Operand operand{taps, &windows_[first], int(count)};
+          const Block block = block_of(operand, reinterpret_cast<const char*>(&words_[0]), groups);
+          float* sums = sums_ + (first_group * sections(shape_) + section) * rows_ * kGroup;
+          if (shape_.depthwise) return add_depthwise(block, first_group, sums, prefetcher);
+          with_vectors(groups, [&](auto n) { add_block<n()>(block, sums, prefetcher); });
+        }
       });
     }
   }
@@ -59,19 +74,33 @@ class WeightGradient {
   // Adds up one group of `parts` threads' sums, which lie one after another, into `gradient`.
   static void write(const ConvShape& shape, float* sums, int64_t parts, int64_t group,
                     float* gradient) {
-    const int64_t rows = shape.weights_per_output();
+    const int64_t rows = section_rows(shape), section_size = padded_rows(shape) * kGroup;
+    const int64_t per_output = shape.weights_per_output();
     const int64_t lanes = at_most<int64_t>(shape.outputs - group * kGroup, kGroup);
-    sums += group * padded_rows(shape) * kGroup, gradient += group * kGroup * rows;
+    sums += group * sections(shape) * section_size, gradient += group * kGroup * per_output;
     for (int64_t first = 0; first < rows; first += kMostPixels) {
       const int64_t count = at_most(kMostPixels, rows - first);
-      float* total = sums + first * kGroup;
+      float* const totals = sums + first * kGroup;
       for (int64_t part = 1; part < parts; ++part) {
-        const float* other = total + part * size(shape);
-        IVYOLO_FOR_LANES(i, count * kGroup) total[i] += other[i];
+        for (int section = 0; section < sections(shape); ++section) {
+          float* total = totals + section * section_size;
+          const float* other = total + part * size(shape);
+          IVYOLO_FOR_LANES(i, count * kGroup) total[i] += other[i];
+        }
       }
-      for (int64_t lane = 0; lane < lanes; ++lane) {
-        for (int64_t i = 0; i < count; ++i) {
-          gradient[lane * rows + first + i] = total[i * kGroup + lane];
+      if (shape.by_row_pairs) {  // from the gradients of w to those of g
+        float *w0 = totals, *w1 = w0 + section_size, *w2 = w1 + section_size;
+        const float* w3 = w2 + section_size;
+        IVYOLO_FOR_LANES(i, count * kGroup) {
+          const float shared = (w1[i] + w2[i]) / 2;
+          w0[i] += shared, w1[i] -= shared, w2[i] = shared - w3[i];
+        }
+      }
+      for (int64_t section = 0; section < per_output / rows; ++section) {
+        for (int64_t lane = 0; lane < lanes; ++lane) {
+          float* to = gradient + lane * per_output + section * rows + first;
+          const float* from = totals + section * section_size + lane;
+          for (int64_t i = 0; i < count; ++i) to[i] = from[i * kGroup];
         }
       }
     }
@@ -80,46 +109,67 @@ class WeightGradient {
  private:
   static constexpr int64_t kMostPixels = 128;  // in a chunk, whose words stay in the L1 cache
 
-  // Lays a chunk of the gradient of y out as a block's weights, with the two images paired.
-  void gather_words(int64_t first, int64_t count, int64_t first_group, int groups) const {
-    float* to = words_;
-    const char* const* pixels = &gradients_[first];
-    const int64_t partner = partner_;
-    for (int64_t group = first_group; group < first_group + groups; ++group) {
-      for (int64_t p = 0; p < count; ++p) {
-        for (int c = 0; c < kGroup; c += kWidth, to += kWidth) {
-          const char* low = pixels[p] + (group * kGroup + c) * kBytes<kElement>;
-          Simd::store<kFloat>(to, Simd::load_words<kElement>(low, low + partner, kWidth));
-        }
-      }
-    }
+  static int sections(const ConvShape& shape) { return shape.by_row_pairs ? kPairRows : 1; }
+  static int64_t section_rows(const ConvShape& shape) {
+    return shape.weights_per_output() / (shape.by_row_pairs ? shape.kernel_size : 1);
+  }
+  static int64_t padded_rows(const ConvShape& shape) {
+    return ceil_div(section_rows(shape), kPixels) * kPixels;
   }
 
-  // Adds vector `v` of a block's tile to the sums from row `first` on.
-  IVYOLO_INLINE void accumulate(const Vector (&tile)[kPixels], int64_t first_group, int v,
+  // Lays a chunk of the gradient of y out as a block's weights, with the two images paired.
+  void gather_words(int64_t first, int64_t count, int64_t first_group, int groups,
+                    int section) const {
+    const char* const* pixels = &gradients_[first];
+    const int64_t partner = partner_, below = below_;
+    const auto gather = [&](const auto& words_at) __attribute__((always_inline)) {
+      float* to = words_;
+      for (int64_t group = first_group; group < first_group + groups; ++group) {
+        for (int64_t p = 0; p < count; ++p) {
+          for (int c = 0; c < kGroup; c += kWidth, to += kWidth) {
+            Simd::store<kFloat>(to, words_at(pixels[p] + (group * kGroup + c) * kBytes<kElement>));
+          }
+        }
+      }
+    };
+    if (section == 0 || section == 3) {
+      return gather([=, row = section ? below : 0](const char* at) {
+        return Simd::load_words<kElement>(at + row, at + row + partner, kWidth);
+      });
+    }
+    gather([=, sign = section == 1 ? 1.f : -1.f](const char* at) {
+      const auto both_rows = [=](const char* upper) {
+        return Simd::load<kElement>(upper) + sign * Simd::load<kElement>(upper + below);
+      };
+      return Simd::to_words<kElement>(both_rows(at), both_rows(at + partner));
+    });
+  }
+
+  // Adds vector `v` of a tile to a block's `sums` from row `first` on.
+  IVYOLO_INLINE void accumulate(const Vector (&tile)[kPixels], float* sums, int v,
                                 int64_t first) const {
-    float* sums =
-        sums_ + ((first_group + v / kPerGroup) * rows_ + first) * kGroup + v % kPerGroup * kWidth;
+    sums += (v / kPerGroup * sections(shape_) * rows_ + first) * kGroup + v % kPerGroup * kWidth;
     IVYOLO_UNROLLED(p, kPixels) {
       Simd::store<kFloat>(sums + p * kGroup, Simd::load<kFloat>(sums + p * kGroup) + tile[p]);
     }
   }
 
   template <int kVectors>
-  __attribute__((noinline)) void add_block(Block block, int64_t first_group,
-                                           Prefetcher& prefetcher) const {
+  __attribute__((noinline)) void add_block(Block block, float* sums, Prefetcher& prefetcher) const {
     block.operand_count = 1;
+
     const int64_t lines = prefetcher.lines_for(block.operands->term_count * kVectors * kPixels);
     for (int first = 0; first < rows_; first += kPixels) {
       prefetcher.fetch(lines);
       Sums tile;
       convolve<kElement, kVectors>(block, first, tile, 0, [](int) {});
-      IVYOLO_UNROLLED(v, kVectors) accumulate(tile[v], first_group, v, first);
+      IVYOLO_UNROLLED(v, kVectors) accumulate(tile[v], sums, v, first);
     }
   }
 
   // Each output has an input of its own, so a vector of words is read where one was broadcast.
-  void add_depthwise(const Block& block, int64_t first_group, Prefetcher& prefetcher) const {
+  void add_depthwise(const Block& block, int64_t first_group, float* sums,
+                     Prefetcher& prefetcher) const {
     const Operand operand = *block.operands;
     const int64_t lines = prefetcher.lines_for(operand.term_count * kPixels);
     for (int v = 0; v < block.vectors; ++v) {
@@ -136,14 +186,16 @@ class WeightGradient {
             Simd::dot<kElement>(tile[p], Simd::load<kFloat>(operand.windows[first + p] + at), grad);
           }
         }
-        accumulate(tile, first_group, v, first);
+        accumulate(tile, sums, v, first);
       }
     }
   }
 
   const ConvShape& shape_;
+  const PairedRows<kElement> pairs_;
   const int64_t partner_;  // the bytes from the gradient of a band's first image to its second's
-  const int64_t rows_;
+  const int64_t below_;    // and from one of its rows to the next
+  const int64_t rows_;     // of a section
   float* const sums_;
   const Buffer<float> words_;
   std::vector<const char*> taps_;       // where each weight's input lies in the first window

@@ -41,6 +41,8 @@ class Objective(nn.Module):
 
     def forward(self, images: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
         """The losses of ``images`` ``[B, 4, H, W]``, in the order of ``loss_names``."""
+        if images.is_cpu:  # where one copy that both casts and transposes is the slower
+            images = images.to(self._dtype)
         visible = images[:, :3].to(self._dtype, memory_format=torch.channels_last)
         infrared = images[:, 3:].to(self._dtype, memory_format=torch.channels_last)
         mixed = self._dtype != torch.float32

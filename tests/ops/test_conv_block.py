@@ -67,6 +67,7 @@ CASES = {
         "size": 3,
         "shape": (2, 22, 160),
     },
+    "row pairs on a single row": {"widths": [17], "outputs": 16, "size": 3, "shape": (4, 1, 5)},
     "relu": {"widths": [16], "outputs": 21, "size": 1, "activation": "relu"},
     "a bias in place of the norm": {"widths": [32], "outputs": 65, "size": 1, "activation": None},
 }

@@ -21,22 +21,32 @@ class PairedRows {
   const char* data() const { return data_; }
   int64_t pair_bytes() const { return kPairRows * row_bytes_; }
 
-  // `padded` starts one row above the band.
+  // `padded` starts one row above the band. Its rows are whole cache lines.
   void compute(const char* padded, const Band& band) const {
     const int64_t step = row_bytes_;
     for (int64_t pair = 0; pair < ceil_div(band.rows, 2); ++pair) {
       const char* from = padded + 2 * pair * step;
       char* to = data_ + pair * pair_bytes();
-      for (int64_t at = 0; at < step; at += kVectorBytes<kElement>) {
-        Vector d[kPairRows];
-        IVYOLO_UNROLLED(i, kPairRows) d[i] = Simd::load<kElement>(from + i * step + at);
-        const Vector t[] = {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
-        IVYOLO_UNROLLED(i, kPairRows) Simd::store<kElement>(to + i * step + at, t[i]);
+      for (int64_t at = 0; at < step; at += sizeof(Vector)) {
+        // The low and the high half of each word are taken apart, so no lane has to move.
+        Vector low[kPairRows], high[kPairRows];
+        IVYOLO_UNROLLED(i, kPairRows) {
+          const auto words = Simd::Integers(Simd::load<kFloat>(from + i * step + at));
+          low[i] = Vector(kElement == kFloat ? words : words << 16);
+          high[i] = Vector(words & ~0xffff);
+        }
+        IVYOLO_UNROLLED(i, kPairRows) {
+          Simd::store<kFloat>(to + i * step + at, Simd::to_words<kElement>(t(low, i), t(high, i)));
+        }
       }
     }
   }
 
  private:
+  IVYOLO_INLINE static Vector t(const Vector (&d)[kPairRows], int i) {
+    return i == 0 ? d[0] - d[2] : i == 1 ? d[1] + d[2] : i == 2 ? d[2] - d[1] : d[1] - d[3];
+  }
+
   const int64_t row_bytes_;
   const Buffer<char> data_;
 };

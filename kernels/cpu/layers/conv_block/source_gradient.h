@@ -12,7 +12,7 @@ class StagedGradient {
   StagedGradient(const ConvShape& shape, int64_t band_rows, bool needs_halo)
       : halo(needs_halo ? ceil_div(shape.padding, shape.stride) : 0),
         pixel_bytes(shape.groups * kGroup * kBytes<kElement>),
-        row_bytes((shape.out_width + 2 * halo) * pixel_bytes),
+        row_bytes(ceil_div((shape.out_width + 2 * halo) * pixel_bytes, 64) * 64),
         image_bytes((band_rows + 2 * halo) * row_bytes),
         shape_(shape),
         data_(kPerWord<kElement> * image_bytes) {

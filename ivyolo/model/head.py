@@ -93,9 +93,8 @@ class Head(nn.Module):
             self.box.weight[4 * bins :] = 0
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return _logits(self.classes, self.class_features(x)), _logits(
-            self.box, self.box_features(x)
-        )
+        class_logits = _logits(self.classes, self.class_features(x))
+        return class_logits, _logits(self.box, self.box_features(x))
 
 
 def _logits(conv: nn.Module, features: Tensor) -> Tensor:

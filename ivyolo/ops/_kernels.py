@@ -2,6 +2,7 @@
 
 A kernel checks and allocates nothing. Its maps are dense, share a dtype and a layout, and it fills
 the results that it is handed. Parameters and their gradients have the maps' ``acc_dtype``.
+An op whose only kernel is the CPU's makes its call in its own file.
 """
 
 from collections.abc import Sequence

@@ -49,9 +49,8 @@ def try_conv_block(
     if norm is None:
         if bias is None:
             return None
-        return conv_block(
-            Layer(sources, upsamples, weight, None, bias, stride, "none", 0), Extras()
-        )
+        layer = Layer(sources, upsamples, weight, None, bias, stride, "none", eps=0.0)
+        return conv_block(layer, Extras())
 
     batch, _, height, width = maps[0].shape
     shape = batch, conv.out_channels, (height - 1) // stride + 1, (width - 1) // stride + 1

@@ -41,7 +41,7 @@ class Objective(nn.Module):
 
     def forward(self, images: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
         """The losses of ``images`` ``[B, 4, H, W]``, in the order of ``loss_names``."""
-        if images.is_cpu:  # where one copy that both casts and transposes is the slower
+        if images.is_cpu:  # there, casting and transposing in two copies is faster than in one
             images = images.to(self._dtype)
         visible = images[:, :3].to(self._dtype, memory_format=torch.channels_last)
         infrared = images[:, 3:].to(self._dtype, memory_format=torch.channels_last)

@@ -63,7 +63,6 @@ class Forward {
     for (int ky = 0; ky < weight_rows(shape_); ++ky) {
       for (int lane = 0; lane < kGroup; ++lane) {
         const int64_t output = group * kGroup + lane, count = output < shape_.outputs ? run : 0;
-
         for (int64_t i = 0; i < run; i += kWidth) {
           Simd::store<kElement>(rows + lane * row_bytes + i * kBytes<kElement>,
                                 load_weights(shape_, output, ky, i, lanes_from(i, count)));

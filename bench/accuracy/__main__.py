@@ -11,6 +11,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from statistics import mean, stdev
 
+import torch
+
 from bench.accuracy.datasets import DataSets
 from bench.accuracy.experiments import TABLES, Experiment, Figures
 from bench.pages import rewrite_table
@@ -35,7 +37,9 @@ def trained(experiment: Experiment, seed: int, data_sets: DataSets, out: Path) -
         resume=folder.exists(),
         **settings,
     )
-    return train(config, experiment.model)
+    torch.manual_seed(seed)  # for the weights of an extra loss
+    extra_loss = experiment.make_extra_loss() if experiment.make_extra_loss else None
+    return train(config, experiment.model, extra_loss=extra_loss)
 
 
 def figures_file(table: str, experiment: Experiment, seed: int, out: Path) -> Path:

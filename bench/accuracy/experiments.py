@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from bench.accuracy import fusions
+from bench.accuracy.distillation import Distillation
 from ivyolo import IVYOLO, Detector, evaluate
 from ivyolo.model.config import RECOMMENDED_BACKBONE
+from ivyolo.model.mobilenet import MobileNetBranch
 from ivyolo.model.network import OwnModel
 from ivyolo.training.config import PRESETS, Recipe
 from ivyolo.training.loop import Run
+from ivyolo.training.objective import ExtraLoss
 
 SEEDS = (11, 12, 13)  # nothing was tuned on these; seeds 0 to 2 and 7 were used for that
 Figures = dict[str, float]
@@ -33,6 +36,7 @@ class Experiment:
     settings: Mapping[str, Any] = field(default_factory=dict)  # further fields of TrainConfig
     seeds: Sequence[int] = SEEDS
     model: OwnModel | None = None
+    make_extra_loss: Callable[[], ExtraLoss] | None = None
     fine_tunes: "Experiment | None" = None  # starts from the last weights of that one's run
 
 
@@ -104,6 +108,15 @@ SCRATCH = Experiment("street-scratch", "street", 40, under_conditions)
 TABLES = {
     "street": [
         Experiment("street-pretrained", "street", 40, under_conditions, PRETRAINED),
+        Experiment(
+            "street-pretrained-distilled",
+            "street",
+            40,
+            under_conditions,
+            PRETRAINED,
+            seeds=SEEDS[:1],
+            make_extra_loss=partial(Distillation, MobileNetBranch.widths[-2:]),
+        ),
         SCRATCH,
         Experiment("tenth-pretrained", "street-tenth", 40, under_conditions, PRETRAINED),
         Experiment("tenth-scratch", "street-tenth", 40, under_conditions),

@@ -139,7 +139,6 @@ TABLES = {
     "ablations": [
         _ablation("default"),
         _ablation("no-bi-fusion", bi_fusion=False),
-        _ablation("concatenation", partial(IVYOLO, fusion=fusions.concatenation)),
         _ablation("aligned-bi-fusion", partial(IVYOLO, fusion=fusions.AlignedBiFusion)),
         _ablation("no-shuffle-spp", shuffle_spp=False),
         _ablation("no-p2", p2=False),

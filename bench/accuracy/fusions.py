@@ -1,4 +1,4 @@
-"""Candidates to replace Bi-Fusion, and a measure of how far a trained one is from a sum."""
+"""Bi-Fusion with a learnt alignment, and a measure of how far a trained one is from a sum."""
 
 from pathlib import Path
 
@@ -9,11 +9,6 @@ from torch.nn import functional
 from ivyolo import IVYOLO
 from ivyolo.data import open_dataset
 from ivyolo.ops import BiFusion, Conv
-
-
-def concatenation(channels: int) -> nn.Module:
-    """A 1 x 1 Conv over both maps, so each channel of each camera has weights of its own."""
-    return Conv(2 * channels, channels)
 
 
 class AlignedBiFusion(nn.Module):

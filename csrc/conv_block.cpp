@@ -76,8 +76,11 @@ void bind_conv_block(py::module_& module) {
         cpu::ConvBlockGradients gradients{block.sources, data_or_null<float>(grad_weight),
                                           data_or_null<float>(grad_scale), grad_bias.data<float>()};
         for (size_t i = 0; i < sources.size(); ++i) {
-          if (grad_sources[i]) gradients.sources[i] = dense_maps(*grad_sources[i]);
-          if (!grad_sources[i]) gradients.sources[i].data = nullptr;
+          if (grad_sources[i]) {
+            gradients.sources[i] = dense_maps(*grad_sources[i]);
+          } else {
+            gradients.sources[i].data = nullptr;
+          }
         }
         gradients.sources[0].upsampled = upsamples;
         run_on_cpu(cpu::conv_block_backward, block, maps_of(grad), gradients);

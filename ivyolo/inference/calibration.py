@@ -10,7 +10,6 @@ from torch import Tensor
 from ivyolo.data.dataset import PairedDataset
 from ivyolo.errors import BrokenImageError, InputError
 from ivyolo.imaging.preparation import network_input, pack
-from ivyolo.inference.plan.functions import Unsupported
 from ivyolo.inference.plan.graph import FeatureMap
 from ivyolo.inference.plan.reference import ReferenceNetwork
 from ivyolo.inference.plan.tracing import Traceable
@@ -44,10 +43,7 @@ def activation_ranges(
     model: IVYOLO, images: Iterable[np.ndarray], image_size: int
 ) -> dict[str, tuple[float, float]]:
     """Each feature map's extremes over packed uint8 images ``[H, W, 4]``, by the map's name."""
-    try:
-        network = ReferenceNetwork(Traceable(model).example)
-    except Unsupported as reason:
-        raise InputError(f"this network cannot run in int8: {reason}") from None
+    network = ReferenceNetwork(Traceable.for_int8(model).example)
     ranges: dict[str, tuple[float, float]] = {}
 
     def observe(feature_map: FeatureMap, x: Tensor) -> None:

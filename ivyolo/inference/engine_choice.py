@@ -51,10 +51,7 @@ def _int8_engine(
             f"int8 runs on the CPU, not on {device}. For TensorRT, use `ivyolo export"
             " --precision int8`"
         )
-    try:
-        network = Traceable(model)
-    except Unsupported as reason:
-        raise InputError(f"this network cannot run in int8: {reason}") from None
+    network = Traceable.for_int8(model)
     activation_levels(network.example, ranges)  # missing ranges are refused now
     if _has_kernels(torch.uint8):
         return PlanEngine(network, image_size, torch.uint8, ranges)

@@ -20,7 +20,6 @@ from ivyolo.imaging.preparation import BLANK
 from ivyolo.inference.call_settings import changed_settings, checked_limits
 from ivyolo.inference.end_to_end import EndToEnd
 from ivyolo.inference.onnx_file import serialize
-from ivyolo.inference.plan.functions import Unsupported
 from ivyolo.inference.plan.reference import ReferenceNetwork
 from ivyolo.inference.plan.tracing import Traceable
 from ivyolo.inference.weights_info import WeightsInfo
@@ -114,10 +113,7 @@ def export_onnx(
 
 
 def _quantized(checkpoint: Checkpoint, symmetric: bool) -> ReferenceNetwork:
-    try:
-        graph = Traceable(checkpoint.model).example
-    except Unsupported as reason:
-        raise InputError(f"this network cannot run in int8: {reason}") from None
+    graph = Traceable.for_int8(checkpoint.model).example
     return ReferenceNetwork(graph, checkpoint.activation_ranges, symmetric)
 
 

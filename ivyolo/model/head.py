@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ivyolo.model.config import ModelConfig
-from ivyolo.ops import Conv, mean_bins
+from ivyolo.ops import Conv
 from ivyolo.ops.conv_block import try_conv_block
+from ivyolo.ops.mean_bins import mean_bins
 
 
 class Predictions(NamedTuple):
@@ -25,32 +25,13 @@ class Predictions(NamedTuple):
         return decode(self.box_logits, self.anchors)
 
 
-def side_logits(box_logits: Tensor) -> Tensor:
-    """``[..., 4, bins]`` for the distances to the left, top, right and bottom, at least float32."""
-    bins = box_logits.shape[-1] // 4
-    dtype = torch.promote_types(box_logits.dtype, torch.float32)
-    return box_logits[..., : 4 * bins].to(dtype).unflatten(-1, (4, bins))
-
-
-def _side_distances(box_logits: Tensor) -> Tensor:
-    if mean_bins.has_kernel(box_logits):
-        return mean_bins.mean_bins(box_logits)
-    probabilities = side_logits(box_logits).softmax(-1)
-    bins = probabilities.shape[-1]
-    distances = torch.arange(bins, dtype=probabilities.dtype, device=probabilities.device)
-    device = probabilities.device.type
-    is_autocast = torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if is_autocast else nullcontext():
-        return probabilities @ distances
-
-
 def decode(box_logits: Tensor, anchors: Tensor) -> Tensor:
     """Boxes ``[..., 5]`` in pixels.
 
     Each side's distance from the anchor, in strides and along the box's own axes, is the mean of a
     distribution over the bins 0, 1, 2, ... (DFL: Li et al. 2020, arXiv:2006.04388).
     """
-    distances = _side_distances(box_logits)
+    distances = mean_bins(box_logits)
     left, top, right, bottom = (distances * anchors[..., 2:]).unbind(-1)
     x = (right - left) / 2
     y = (bottom - top) / 2

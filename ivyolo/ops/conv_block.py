@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ivyolo.ops import _cpu_conv, _native
-from ivyolo.ops._backend import use_kernel
+from ivyolo.ops import _cpu_conv
+from ivyolo.ops._backend import use_cpu_kernel
 from ivyolo.ops._conv_block_ops import LARGEST_ROW, Extras, Layer, conv_block
 from ivyolo.ops._hooks import can_bypass, has_hooks
 from ivyolo.ops._tensors import cast, has_data
@@ -34,7 +34,7 @@ def try_conv_block(
     sources = list(maps) if coarse is None else [coarse, *maps]
     if not (conv.training and maps and all(map(_is_plain_map, sources))):
         return None
-    if not (use_kernel(maps[0]) and _is_plain_conv(conv, sources)):
+    if not _is_plain_conv(conv, sources):
         return None
     weight, bias = conv.weight, conv.bias
     autocasts = torch.is_autocast_enabled("cpu")
@@ -95,14 +95,7 @@ def _has_slow_gradient(conv: nn.Module) -> bool:
 
 
 def _is_plain_map(x: Tensor) -> bool:
-    return (
-        has_data(x)
-        and x.is_cpu
-        and not _native.on_gpu(x)
-        and x.dim() == 4
-        and x.stride(1) == 1
-        and x.numel() > 0
-    )
+    return has_data(x) and use_cpu_kernel(x) and x.dim() == 4 and x.stride(1) == 1 and x.numel() > 0
 
 
 def _is_plain_conv(conv: Any, sources: Sequence[Tensor]) -> bool:

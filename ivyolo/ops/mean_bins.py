@@ -1,7 +1,4 @@
-"""The distances that box logits stand for, in one pass on the CPU.
-
-Its reference, which has a gradient and runs on every device, is in ``model/head.py``.
-"""
+"""The distances that box logits stand for, in one pass on the CPU."""
 
 import torch
 from torch import Tensor
@@ -10,28 +7,25 @@ from ivyolo.ops import _checks, _native
 from ivyolo.ops._backend import use_cpu_kernel
 from ivyolo.ops._registry import register
 from ivyolo.ops._tensors import has_data
+from ivyolo.ops.reference import mean_bins as reference
 
 _DTYPES = _checks.FLOATS - {torch.float64}
 
 
-def has_kernel(logits: Tensor) -> bool:
-    """Whether to use :func:`mean_bins`: not for a gradient, and not for a compiler."""
-    return (
+def mean_bins(logits: Tensor) -> Tensor:
+    """For each of four sides, the mean of the bins 0, 1, 2, ... under the softmax of its logits.
+
+    Maps ``[..., 4 * bins]`` to ``[..., 4]`` in float32 or wider, and ignores up to three further
+    logits. The reference runs for a gradient and for a compiler.
+    """
+    fits_kernel = (
         has_data(logits)
         and use_cpu_kernel(logits)
         and logits.dtype in _DTYPES
         and not (logits.requires_grad and torch.is_grad_enabled())
         and not torch._C._are_functorch_transforms_active()
     )
-
-
-def mean_bins(logits: Tensor) -> Tensor:
-    """For each of four sides, the mean of the bins 0, 1, 2, ... under the softmax of its logits.
-
-    Maps ``[..., 4 * bins]`` to ``[..., 4]`` in float32, and ignores up to three further logits.
-    There is no gradient.
-    """
-    return _op(logits)
+    return _op(logits) if fits_kernel else reference.mean_bins(logits)
 
 
 def _allocate(logits: Tensor) -> Tensor:

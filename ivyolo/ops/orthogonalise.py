@@ -1,7 +1,4 @@
-"""Muon's orthogonalisation of many small matrices, as one CPU kernel.
-
-Its reference, which other devices run, is ``orthogonalise`` in ``training/muon.py``.
-"""
+"""Muon's orthogonalisation of many small matrices, as one CPU kernel."""
 
 from collections.abc import Sequence
 

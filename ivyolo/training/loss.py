@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from ivyolo import boxes as geometry
 from ivyolo import ops
-from ivyolo.model.head import Predictions, decode, side_logits
+from ivyolo.model.head import Predictions, decode
+from ivyolo.ops.reference.mean_bins import side_logits
 from ivyolo.training.box_loss import BOX_LOSSES
 from ivyolo.training.config import Recipe
 

@@ -5,6 +5,7 @@ Training"), so that the two share a learning rate. ``torch.optim.Muon`` takes on
 one at a time; here convolutions are matrices of outputs by inputs, and are worked on in batches.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -13,27 +14,11 @@ import torch
 from torch import Tensor
 
 from ivyolo.ops import orthogonalise as fused
+from ivyolo.ops.reference.orthogonalise import COEFFICIENTS, STEPS, orthogonalise
 from ivyolo.training.flat_buffer import FlatBuffer
 
-_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_STEPS = 5
 _ADAMW_UPDATE_RMS = 0.2
 _FEWEST_PRODUCTS_FOR_16_BITS = 1 << 21  # a smaller product is faster in float32 on a CPU
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of each of ``matrices`` ``[N, rows, columns]`` towards 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
-    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        # x becomes (a + b G + c G^2) x, where G is its Gram matrix.
-        gram = torch.bmm(x, x.mT)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        polynomial.diagonal(dim1=1, dim2=2).add_(a)
-        x = torch.bmm(polynomial, x)
-    return x
 
 
 def _matrix_shape(weight: Tensor) -> tuple[int, int]:
@@ -92,7 +77,10 @@ class MuonWeights:
             size_class = math.ceil(math.log2(rows) / 2)  # up to 16, 64, 256, ... rows
             batches[size_class if pad else (rows, columns)].append(weight)
         self.weights = [weight for batch in batches.values() for weight in batch]
-        self._batches = [_MatrixBatch(batch, dtype) for batch in batches.values()]
+        self._weights_by_batch = list(batches.values())
+        shapes = [_matrix_shape(weight) for weight in self.weights]
+        self._rows, self._columns = zip(*shapes, strict=True)
+        self._scales = [_update_scale(shape) for shape in shapes]
         self._dtype = dtype
         self.momentum = FlatBuffer(self.weights, weights[0].device)
         self._update = FlatBuffer(self.weights, weights[0].device)
@@ -110,14 +98,16 @@ class MuonWeights:
         torch._foreach_mul_(self.weights, 1 - step_size * weight_decay)
         torch._foreach_sub_(self.weights, self._update.views)
 
+    @functools.cached_property
+    def _batches(self) -> list[_MatrixBatch]:
+        """Made at the first step that does without the CPU's kernel."""
+        return [_MatrixBatch(weights, self._dtype) for weights in self._weights_by_batch]
+
     def _orthogonalise_(self, update: Tensor) -> None:
         if fused.has_kernel(update):
-            shapes = [_matrix_shape(weight) for weight in self.weights]
-            rows, columns = zip(*shapes, strict=True)
-            scales = [_update_scale(shape) for shape in shapes]
-            iteration = _NEWTON_SCHULZ_COEFFICIENTS, _NEWTON_SCHULZ_STEPS
+            matrices = self._rows, self._columns, self._scales
             rounds = self._dtype == torch.bfloat16
-            fused.orthogonalise_(update, rows, columns, scales, *iteration, rounds)
+            fused.orthogonalise_(update, *matrices, COEFFICIENTS, STEPS, rounds)
             return
         parts = update.split([batch.size for batch in self._batches])
         for batch, part in zip(self._batches, parts, strict=True):

@@ -9,10 +9,11 @@ from ivyolo.ops.mean_bins import mean_bins
 from ivyolo.ops.mosaics import render_mosaics
 from ivyolo.ops.orthogonalise import orthogonalise_
 from ivyolo.ops.reference import mosaics as reference
-from ivyolo.training import loss, muon
+from ivyolo.ops.reference.orthogonalise import COEFFICIENTS, STEPS, orthogonalise
+from ivyolo.training import loss
 from tests.ops.test_layers import TOLERANCES
 
-ITERATION = muon._NEWTON_SCHULZ_COEFFICIENTS, muon._NEWTON_SCHULZ_STEPS
+ITERATION = COEFFICIENTS, STEPS
 
 
 @pytest.fixture(params=range(3), ids=["baseline", "AVX2", "AVX-512"])
@@ -72,8 +73,8 @@ def test_orthogonalising_is_as_near_float64_as_torch_is(dtype):
     orthogonalise_(flat, *zip(*shapes, strict=True), scales, *ITERATION, dtype == torch.bfloat16)
     results = flat.split([matrix.numel() for matrix in matrices])
     for matrix, result, scale in zip(matrices, results, scales, strict=True):
-        exact = muon.orthogonalise(matrix.double()).flatten()
-        torchs_error = muon.orthogonalise(matrix.to(dtype)).flatten().double().dist(exact)
+        exact = orthogonalise(matrix.double()).flatten()
+        torchs_error = orthogonalise(matrix.to(dtype)).flatten().double().dist(exact)
         limit = max(torchs_error, TOLERANCES[dtype] * exact.norm())
         assert (result.double() / scale).dist(exact) <= limit
 

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from ivyolo import IVYOLO, ModelConfig
+from ivyolo.ops.reference.orthogonalise import orthogonalise
 from ivyolo.training.config import PRESETS, Recipe
-from ivyolo.training.muon import MuonWeights, orthogonalise
+from ivyolo.training.muon import MuonWeights
 from ivyolo.training.optimizer import MuonAdamW, parameter_groups
 from ivyolo.training.schedule import peak_rate, schedule
 from tests.training.support import NARROW, assert_equal

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ivyolo import ops
+from ivyolo.errors import InputError
 from ivyolo.inference.plan.functions import HANDLERS, Unsupported
 from ivyolo.inference.plan.fusing import fuse
 from ivyolo.inference.plan.graph import (
@@ -59,6 +60,14 @@ class Traceable:
         for ours, theirs in zip(traced, expected, strict=True):
             if ours.shape != theirs.shape or not ours.dist(theirs) <= 1e-3 * theirs.norm():
                 raise Unsupported("its trace does not give the results of its modules")
+
+    @classmethod
+    def for_int8(cls, model: IVYOLO) -> "Traceable":
+        """int8 has no other way to run, so a network that cannot be traced is an input error."""
+        try:
+            return cls(model)
+        except Unsupported as reason:
+            raise InputError(f"this network cannot run in int8: {reason}") from None
 
     def graph(self, height: int, width: int) -> Graph:
         """The fused graph for inputs of this size. Only one thread at a time may call this."""

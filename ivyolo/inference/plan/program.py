@@ -29,11 +29,18 @@ class WeightCache:
     """Lets the programs for several shapes share one copy of each filter's weights."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, PackedWeights] = {}
+        self._by_name: dict[str, tuple[Tensor, PackedWeights]] = {}  # unpacked, and packed
 
-    def shared(self, name: str, packed: PackedWeights) -> PackedWeights:
-        known = self._by_name.setdefault(name, packed)
-        return known if known is packed or all(map(torch.equal, known, packed)) else packed
+    def packed(self, step: FilterStep) -> PackedWeights:
+        """A resized graph has the very weights that were packed before, and a new trace copies."""
+        node = step.node
+        if node.out.name not in self._by_name:
+            self._by_name[node.out.name] = node.weight, _pack(step)
+        weight, known = self._by_name[node.out.name]
+        if weight is node.weight:
+            return known
+        packed = _pack(step)
+        return known if all(map(torch.equal, known, packed)) else packed
 
 
 class Result(NamedTuple):
@@ -126,7 +133,7 @@ class Program:
 
     def _filter(self, step: FilterStep, pixel_list: int | None = None) -> Any:
         node, residual = step.node, step.residual
-        packed = self._weights.shared(node.out.name, _pack(step))
+        packed = self._weights.packed(step)
         self._constants.append(packed)
         out = step.out.destination()
         if residual:  # its zero level is taken off with the output's

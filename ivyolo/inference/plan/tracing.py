@@ -31,6 +31,7 @@ from ivyolo.inference.plan.graph import (
     map_leaves,
 )
 from ivyolo.inference.plan.reference import ReferenceNetwork
+from ivyolo.inference.plan.resizing import is_resizable, resized
 from ivyolo.model import IVYOLO
 
 _EXAMPLE_SIZE = 64, 96
@@ -50,7 +51,8 @@ class Traceable:
     def __init__(self, model: IVYOLO) -> None:
         self.config = model.config
         self._model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
-        self.example = self.graph(*_EXAMPLE_SIZE)
+        self.example = _trace(self._model, *_EXAMPLE_SIZE)
+        self._is_resizable = is_resizable(self._model, self.example)
         images = torch.rand(
             1, 4, *_EXAMPLE_SIZE, generator=torch.Generator().manual_seed(0), device="cpu"
         )
@@ -70,7 +72,12 @@ class Traceable:
             raise InputError(f"this network cannot run in int8: {reason}") from None
 
     def graph(self, height: int, width: int) -> Graph:
-        """The fused graph for inputs of this size. Only one thread at a time may call this."""
+        """The fused graph for inputs with these sides, which are multiples of 32.
+
+        Only one thread at a time may call this.
+        """
+        if self._is_resizable:
+            return resized(self.example, height, width)
         return _trace(self._model, height, width)
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ivyolo import IVYOLO, Detector, ModelConfig, ops
 from ivyolo.inference.engine import Limits
-from ivyolo.inference.plan import threads
+from ivyolo.inference.plan import threads, tracing
 from ivyolo.inference.plan.engine import PlanEngine
 from ivyolo.inference.plan.graph import Layer
 from ivyolo.inference.plan.tracing import Traceable
@@ -126,6 +126,35 @@ def test_unknown_layers_run_in_torch():
     assert layers == [nn.Conv2d, nn.Hardswish] * 4 + [ops.ShuffleAttention]
     ours = engine_for(model, 96)(packed, EVERY_BOX)
     assert_same_boxes(ours, by_the_modules(model, packed, EVERY_BOX))
+
+
+@pytest.mark.parametrize("settings", [{}, {"backbone": "mobilenetv4_conv_small"}])
+def test_a_built_in_network_is_traced_once_for_all_shapes(settings, monkeypatch):
+    model = network(**settings)
+    engine = engine_for(model, 128)
+    monkeypatch.delattr(tracing, "_trace")
+    for packed in (noise(32, 128), noise(128, 96)):
+        assert_same_boxes(engine(packed, EVERY_BOX), by_the_modules(model, packed, EVERY_BOX))
+
+
+class AsksForTheSize(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+
+    def forward(self, visible, infrared):
+        return visible + infrared * (visible.shape[2] / visible.shape[3])
+
+
+@pytest.mark.parametrize("through", ["a module", "a hook"])
+def test_code_that_asks_for_the_size_is_followed_at_each(through):
+    model = lively(
+        IVYOLO(ModelConfig(["a"]), fusion=AsksForTheSize if "module" in through else None)
+    )
+    if "hook" in through:
+        model.neck.pool.register_forward_hook(lambda _, __, x: x * (x.shape[2] / x.shape[3]))
+    engine = engine_for(model, 96)
+    for packed in (noise(32, 96), noise(96, 64)):
+        assert_same_boxes(engine(packed, EVERY_BOX), by_the_modules(model, packed, EVERY_BOX))
 
 
 class ChangesAView(nn.Module):

@@ -130,7 +130,14 @@ TABLES = {
             recipe=Recipe(rare_threshold=0),
             **PRETRAINED,
         ),
-        _hit_uav("all-upright-640", "hit-uav", 100, image_size=640, **PRETRAINED),
+        _hit_uav(
+            "all-upright-640",
+            "hit-uav",
+            36,
+            image_size=640,
+            recipe=Recipe(rare_threshold=1),
+            **PRETRAINED,
+        ),
     ],
     "fine-tuning": [
         _fine_tuning("tune-on-flir", "flir", 40),

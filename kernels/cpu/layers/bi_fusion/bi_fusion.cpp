@@ -81,9 +81,16 @@ class Layer {
 
   // Map `index` of several that only these kernels read. They are always channels-last.
   MapView private_map(void* data, int index) const {
-    const int64_t bytes = count * channels * (inputs_.dtype == Dtype::kFloat32 ? 4 : 2);
-    MapView view = map(static_cast<char*>(data) + index * bytes);
+    MapView view = map(static_cast<char*>(data) + index * bytes_of(channels));
     view.channels_last = true;
+    return view;
+  }
+
+  // The part of the private map `whole` that is camera `k`'s. Each is a dense map of its own.
+  MapView private_half(const MapView& whole, int k) const {
+    MapView view = whole;
+    view.data = static_cast<char*>(whole.data) + bytes_of(camera[k].first_output - channels);
+    view.channels = view.total_channels = camera[k].outputs;
     return view;
   }
 
@@ -123,6 +130,10 @@ class Layer {
   }
 
  private:
+  int64_t bytes_of(int64_t map_channels) const {
+    return count * map_channels * (inputs_.dtype == Dtype::kFloat32 ? 4 : 2);
+  }
+
   MapView map_of(const BiFusionInputs& inputs, void* data) const {
     return {data, inputs.dtype, inputs.channels_last, inputs.pixels, channels, 0, channels};
   }
@@ -214,14 +225,14 @@ void bi_fusion_train(int threads, const BiFusionParameters& parameters,
     for (int k : {0, 1}) {
       layer.camera_map[k].load(span, tiles.camera[0]);
       convolve(layer.camera[k], span, tiles.camera[0], tiles.top_down, tiles);
-      save(layer.camera[k], span, tiles, layer.half(cameras_y, k), sums.norms[k]);
+      save(layer.camera[k], span, tiles, layer.private_half(cameras_y, k), sums.norms[k]);
     }
   });
   for (int k : {0, 1}) set_statistics(layer.camera[k], totals.norms[k], layer.count, statistics);
 
   layer.pass(false, {}, [&](const PixelSpan& span, const Tiles& tiles, Sums&) {
     for (int k : {0, 1}) {
-      layer.half(cameras_y, k).load(span, tiles.y);
+      layer.private_half(cameras_y, k).load(span, tiles.y);
       layer.camera[k].activate(span.count, tiles.y, tiles.y);
       layer.half(layer.map(out), k).store(span, tiles.y);
     }
@@ -244,7 +255,7 @@ void bi_fusion_backward(int threads, const BiFusionParameters& parameters,
   const Sums first =
       layer.pass(true, zeros, [&](const PixelSpan& span, const Tiles& tiles, Sums& sums) {
         for (int k : {0, 1}) {
-          layer.half(cameras_y, k).load(span, tiles.y);
+          layer.private_half(cameras_y, k).load(span, tiles.y);
           layer.half(layer.map(grad), k).load(span, tiles.grad);
           layer.camera[k].activate_backward(span.count, tiles.y, tiles.grad, sums.norms[k]);
           layer.half(grad_z, k).store(span, tiles.grad);
@@ -261,7 +272,7 @@ void bi_fusion_backward(int threads, const BiFusionParameters& parameters,
           const BlendConv& block = layer.camera[k];
           float *camera = tiles.camera[0], *grad_blend = tiles.blended;
           layer.camera_map[k].load(span, camera);
-          layer.half(cameras_y, k).load(span, tiles.y);
+          layer.private_half(cameras_y, k).load(span, tiles.y);
           layer.half(grad_z, k).load(span, tiles.grad);
           block.norm_backward(span.count, tiles.y, tiles.grad, first.norms[k], layer.count);
           block.convolve_backward(span.count, camera, tiles.top_down, tiles.grad, grad_blend,

@@ -54,6 +54,15 @@ IVYOLO_INLINE void for_pixel_rows(const MapView& map, PixelSpan span, T* tile, c
   const int64_t channels = map.channels, stride = map.total_channels, width = padded(channels);
   S* row = static_cast<S*>(map.data) + (span.image * map.pixels + span.first) * stride +
            map.first_channel;
+  if (stride == channels && channels == width) {
+    // One long loop gets whole vectors, where kLanes 16-bit values would get half ones.
+    const int64_t size = span.count * width;
+    for (int64_t i = 0; i < size; i += 64 / sizeof(S)) {
+      __builtin_prefetch(row + kTilePixels * stride + i, kStoring, 2);
+    }
+    IVYOLO_FOR_LANES(i, size) copy(row[i], tile[i]);
+    return;
+  }
   for (int64_t pixel = 0; pixel < span.count; ++pixel, row += stride, tile += width) {
     for (int64_t c = 0; c < channels; c += kLanes) {
       __builtin_prefetch(row + kTilePixels * stride + c, kStoring, 2);

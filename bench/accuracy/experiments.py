@@ -93,8 +93,8 @@ def _ablation(name: str, model: OwnModel | None = None, **settings: Any) -> Expe
     return Experiment(name, "street", 20, under_conditions, settings, model=model)
 
 
-def _hit_uav(name: str, data: str, epochs: int, **settings: Any) -> Experiment:
-    return Experiment(name, data, epochs, on_test_split, settings, seeds=SEEDS[:1])
+def _fifth_of_hit_uav(name: str, **settings: Any) -> Experiment:
+    return Experiment(name, "hit-uav-fifth", 30, on_test_split, PRETRAINED | settings)
 
 
 def _fine_tuning(name: str, data: str, epochs: int) -> Experiment:
@@ -122,21 +122,15 @@ TABLES = {
         Experiment("tenth-scratch", "street-tenth", 40, under_conditions),
     ],
     "hit-uav": [
-        _hit_uav("fifth-rotated", "hit-uav-fifth", 30, **PRETRAINED),
-        _hit_uav(
-            "fifth-rotated-no-rare-sampling",
-            "hit-uav-fifth",
-            30,
-            recipe=Recipe(rare_threshold=0),
-            **PRETRAINED,
-        ),
-        _hit_uav(
+        _fifth_of_hit_uav("fifth-rotated"),
+        _fifth_of_hit_uav("fifth-rotated-no-rare-sampling", recipe=Recipe(rare_threshold=0)),
+        Experiment(
             "all-upright-640",
             "hit-uav",
             36,
-            image_size=640,
-            recipe=Recipe(rare_threshold=1),
-            **PRETRAINED,
+            on_test_split,
+            {"image_size": 640, "recipe": Recipe(rare_threshold=1), **PRETRAINED},
+            seeds=SEEDS[:1],
         ),
     ],
     "fine-tuning": [
